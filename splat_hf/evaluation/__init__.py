@@ -1,0 +1,1 @@
+"""Perplexity, recall, task metrics and health of a model."""
