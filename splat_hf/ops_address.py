@@ -3,13 +3,14 @@
 Shapes: B batch, H codebooks, T tokens, D address width, K anchors.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from .ops_precision import NEGLIGIBLE, matmul_dtype, no_autocast, state_dtype
+from .ops_precision import NEGLIGIBLE, cast, matmul_dtype, no_autocast, state_dtype
 
 _SHORTEST = 1e-12
 
@@ -26,13 +27,23 @@ def scaled_anchors(anchors: Tensor, temperature: float | Tensor) -> Tensor:
     return unit / (temperature.reshape(-1, 1, 1) if isinstance(temperature, Tensor) else temperature)
 
 
-def _oriented(x: Tensor, anchors: Tensor, sharp: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _along_sphere_(grad_unit: Tensor, unit: Tensor, scale: Tensor) -> Tensor:
+    """The gradient of x from that of unit = x · scale, in place: drop the radial part, then rescale."""
+    radial = (grad_unit * unit).sum(dim=-1, keepdim=True)
+    return grad_unit.addcmul_(unit, -radial).mul_(scale)
+
+
+def _by_codebook(x: Tensor, token_major: bool) -> Tensor:
+    return x.transpose(1, 2) if token_major else x
+
+
+def _oriented(x: Tensor, anchors: Tensor, sharp: bool, token_major: bool) -> tuple[Tensor, Tensor, Tensor]:
     scale = inverse_norm(x)
-    unit = (x * scale).to(anchors.dtype)
-    logits = unit @ anchors.mT
+    unit = cast(x * scale, anchors.dtype)
+    logits = _by_codebook(_by_codebook(unit, token_major) @ anchors.mT, token_major)
     code = torch.cat([logits, -logits], dim=-1).softmax(dim=-1)
     if sharp and code.dtype != torch.float64:
-        code.clamp_min_(NEGLIGIBLE)
+        code = code.clamp_min(NEGLIGIBLE)
     return code, unit, scale
 
 
@@ -40,26 +51,38 @@ class _OrientedCode(torch.autograd.Function):
     """Keeps the unit vectors and the code for backward, and nothing between them."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, anchors: Tensor, sharp: bool) -> Tensor:
-        code, unit, scale = _oriented(x, anchors, sharp)
+    def forward(ctx: Any, x: Tensor, anchors: Tensor, sharp: bool, token_major: bool) -> Tensor:
+        code, unit, scale = _oriented(x, anchors, sharp, token_major)
         ctx.save_for_backward(code, unit, scale, anchors)
+        ctx.token_major = token_major
         return code
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_code: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad_code: Tensor) -> tuple[Tensor | None, ...]:
         code, unit, scale, anchors = ctx.saved_tensors
         grad_x = grad_anchors = None
         with no_autocast(code):
             positive, negative = torch._softmax_backward_data(grad_code, code, -1, code.dtype).chunk(2, dim=-1)
-            grad_logits = positive - negative
+            grad_logits, unit, scale = (_by_codebook(x, ctx.token_major) for x in (positive - negative, unit, scale))
             if ctx.needs_input_grad[0]:
-                grad_unit = grad_logits @ anchors
-                radial = (grad_unit * unit).sum(dim=-1, keepdim=True)
-                grad_x = grad_unit.addcmul_(unit, -radial).mul_(scale)
+                grad_x = _by_codebook(_along_sphere_(grad_logits @ anchors, unit, scale), ctx.token_major)
             if ctx.needs_input_grad[1]:
                 grad_anchors = (grad_logits.mT @ unit).sum_to_size(anchors.shape)
-        return grad_x, grad_anchors, None
+        return grad_x, grad_anchors, None, None
+
+
+def _is_sharp(temperature: float | Tensor) -> bool:
+    """Logits differ by at most 2 / temperature, so only a low temperature can reach the denormals."""
+    return isinstance(temperature, Tensor) or temperature < 0.06
+
+
+def _code(x: Tensor, anchors: Tensor, temperature: float | Tensor, token_major: bool) -> Tensor:
+    scaled = cast(scaled_anchors(anchors, temperature), matmul_dtype(x))
+    with no_autocast(x):
+        if torch.is_grad_enabled() and (x.requires_grad or scaled.requires_grad):
+            return _OrientedCode.apply(x, scaled, _is_sharp(temperature), token_major)
+        return _oriented(x, scaled, _is_sharp(temperature), token_major)[0]
 
 
 def oriented_code(x: Tensor, anchors: Tensor, temperature: float | Tensor) -> Tensor:
@@ -68,10 +91,64 @@ def oriented_code(x: Tensor, anchors: Tensor, temperature: float | Tensor) -> Te
     Both arguments are normalised here. `temperature` is a number or one value per codebook, [H].
     Pass fp16 vectors as fp32 when the code feeds a division: a code's tail and its gradient exceed fp16's range.
     """
-    scaled = scaled_anchors(anchors, temperature).to(matmul_dtype(x))
-    # Logits differ by at most 2 / temperature, so only a low temperature can reach the denormals.
-    sharp = isinstance(temperature, Tensor) or temperature < 0.06
-    with no_autocast(x):
-        if torch.is_grad_enabled() and (x.requires_grad or scaled.requires_grad):
-            return _OrientedCode.apply(x, scaled, sharp).to(x.dtype)
-        return _oriented(x, scaled, sharp)[0].to(x.dtype)
+    return cast(_code(x, anchors, temperature, token_major=False), x.dtype)
+
+
+def concatenated_code(x: Tensor, anchors: Tensor, temperature: float | Tensor) -> Tensor:
+    """The oriented codes of x [B, T, H·D], side by side as [B, T, H·2K], in the dtype of matmuls over codes."""
+    x = cast(x, matmul_dtype(x)).unflatten(-1, (anchors.shape[0], -1))
+    return _code(x, anchors, temperature, token_major=True).flatten(2)
+
+
+class _UnitVectors(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        scale = inverse_norm(x)
+        unit = cast(x * scale, x.dtype)
+        ctx.save_for_backward(unit, scale)
+        return unit
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_unit: Tensor) -> Tensor:
+        return _along_sphere_(grad_unit.clone(), *ctx.saved_tensors)
+
+
+def unit_vectors(x: Tensor) -> Tensor:
+    """x / |x| over the last axis. A zero vector stays zero and gets no gradient."""
+    return _UnitVectors.apply(x)
+
+
+class _SignedCode(torch.autograd.Function):
+    """With c = cosh(u) / Σ cosh(u), dw_k/du_j = c_k δ_kj - w_k w_j, and c² = w² + 1 / (Σ cosh(u))² needs only w."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, sharp: bool) -> Tensor:
+        wide = cast(logits, state_dtype(logits))
+        if sharp:
+            shift = wide.abs().amax(dim=-2, keepdim=True)
+            lowest = math.log(NEGLIGIBLE)
+            rising, falling = (wide - shift).clamp_min(lowest).exp(), (-wide - shift).clamp_min(lowest).exp()
+        else:
+            rising = wide.exp()
+            falling = rising.reciprocal()
+        scale = (rising.sum(dim=-2, keepdim=True) + falling.sum(dim=-2, keepdim=True)).reciprocal()
+        code = cast((rising - falling) * scale, logits.dtype)
+        ctx.save_for_backward(code, scale * (-shift).clamp_min(lowest).exp() if sharp else scale)
+        return code
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_code: Tensor) -> tuple[Tensor, None]:
+        code, scale = ctx.saved_tensors
+        even = torch.addcmul(4 * scale.square(), code, code).sqrt_()
+        return even.mul_(grad_code).addcmul_(code, -(grad_code * code).sum(dim=-2, keepdim=True)), None
+
+
+def signed_code(logits: Tensor, temperature: float) -> Tensor:
+    """sinh(u) / Σ cosh(u) of logits u [..., K, H], the oriented code's first half minus its second.
+
+    Codebooks lie along the last axis, because sums over a last axis of 4 or 8 anchors do not vectorise.
+    The logits are already divided by `temperature`, which only bounds them here.
+    """
+    return _SignedCode.apply(logits, _is_sharp(temperature))

@@ -10,6 +10,11 @@ from torch import Tensor
 NEGLIGIBLE = 1e-18
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, with no call at all when it has that dtype: calls are most of a decode step's time."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def state_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype of states, masses and other long sums: fp32, or fp64 for fp64 input."""
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32

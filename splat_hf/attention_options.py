@@ -1,0 +1,186 @@
+"""The options of the two splat blocks, with their defaults and checks. The layers and the native config share them."""
+
+import dataclasses
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any, Self
+
+_REFERENCE_NAMES = {"M": "num_codebooks", "n_const": "num_codebooks", "K": "num_anchors", "D": "address_dim"} | {
+    "tau": "temperature"
+}
+
+
+def require_count(options: object, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+            raise ValueError(f"{name}={value!r} is not allowed. Use a whole number of at least 1.")
+
+
+def require_positive(options: object, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise ValueError(f"{name}={value!r} is not allowed. Use a number above 0.")
+
+
+def require_fraction(options: object, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        if not isinstance(value, int | float) or not 0 <= value <= 1:
+            raise ValueError(f"{name}={value!r} is not allowed. Use a number from 0 to 1.")
+
+
+def require_flag(options: object, *names: str) -> None:
+    for name in names:
+        if not isinstance(value := getattr(options, name), bool):
+            raise ValueError(f"{name}={value!r} is not allowed. Use True or False.")
+
+
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is unknown. Use one of: {', '.join(choices)}.")
+
+
+def settle(options: object, applies: bool, condition: str, **defaults: Any) -> None:
+    """Give the fields left at None their defaults where they apply, and refuse them where they would be inert."""
+    for name, default in defaults.items():
+        value = getattr(options, name)
+        if applies and value is None:
+            setattr(options, name, default)
+        elif not applies and value is not None:
+            raise ValueError(f"{name}={value!r} has no effect without {condition}. Remove it, or use {condition}.")
+
+
+@dataclass
+class _BlockOptions:
+    hidden_size: int
+    temperature: float = 0.1
+    train_codebooks: bool = True
+    dropout: float = 0.0
+
+    @classmethod
+    def from_keywords(cls, hidden_size: int, keywords: dict[str, Any]) -> Self:
+        known = sorted(field.name for field in dataclasses.fields(cls))
+        for name in keywords:
+            if name not in known:
+                renamed = _REFERENCE_NAMES.get(name)
+                cure = f"It is called {renamed}" if renamed in known else f"Use one of: {', '.join(known)}"
+                raise ValueError(f"Unknown option {name!r}. {cure}.")
+        return cls(hidden_size, **keywords)
+
+    def __post_init__(self) -> None:
+        require_count(self, "hidden_size")
+        require_positive(self, "temperature")
+        require_flag(self, "train_codebooks")
+        require_fraction(self, "dropout")
+
+
+@dataclass
+class BidirectionalOptions(_BlockOptions):
+    """The options of `SplatAttention`. A field left at None takes the default named here, where it applies.
+
+    Args:
+        num_codebooks: 64.
+        num_anchors: 8 per codebook.
+        normalization: "agreement" divides by |w_i| · Σ_j |w_j|, so the output's scale does not depend on the length.
+            "reader" divides by Σ |w_i| alone, as the reference does.
+        address_frame: learn a linear map before the address, starting as the identity.
+        head_gates: learn a gain from 0 to 2 per codebook, starting at 1.
+        bias: give the value and output projections a bias.
+        rotary: rotate the address by its position. Otherwise each codebook owns a Gaussian window of the document.
+        rope_theta: 10,000, the base of the rotary frequencies.
+        learn_rotary: False. Learn frequencies and phases per codebook, starting at the fixed rotation.
+        window_overlap: 1.5, a window's σ over the spacing of the centres.
+        min_window_width: 0, the least σ in tokens.
+        global_fraction: 0, the share of codebooks that see the whole document.
+        train_windows: False. Learn the centres and widths.
+    """
+
+    num_codebooks: int = 64
+    num_anchors: int = 8
+    normalization: str = "agreement"
+    address_frame: bool = True
+    head_gates: bool = False
+    bias: bool = True
+    rotary: bool = True
+    rope_theta: Any = None
+    learn_rotary: Any = None
+    window_overlap: Any = None
+    min_window_width: Any = None
+    global_fraction: Any = None
+    train_windows: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count(self, "num_codebooks", "num_anchors")
+        require_flag(self, "address_frame", "head_gates", "bias", "rotary")
+        require_choice("normalization", self.normalization, ("agreement", "reader"))
+        settle(self, self.rotary, "rotary=True", rope_theta=10000.0, learn_rotary=False)
+        windows = {"window_overlap": 1.5, "min_window_width": 0.0, "global_fraction": 0.0, "train_windows": False}
+        settle(self, not self.rotary, "rotary=False", **windows)
+        if self.rotary:
+            require_positive(self, "rope_theta")
+            require_flag(self, "learn_rotary")
+            if self.hidden_size % 2:
+                raise ValueError(f"hidden_size={self.hidden_size} is odd. Use an even one, or rotary=False.")
+            return
+        require_positive(self, "window_overlap")
+        require_fraction(self, "global_fraction")
+        require_flag(self, "train_windows")
+        if self.min_window_width != 0:
+            require_positive(self, "min_window_width")
+        if self.train_windows and self.global_codebooks == self.num_codebooks:
+            raise ValueError(
+                "train_windows has no effect when global_fraction leaves no window. Lower global_fraction."
+            )
+
+    @property
+    def global_codebooks(self) -> int:
+        return round(self.num_codebooks * self.global_fraction)
+
+
+@dataclass
+class CausalOptions(_BlockOptions):
+    """The options of `CausalSplatAttention`. A field left at None takes the default named here, where it applies.
+
+    Args:
+        num_codebooks: 4, each with its own query and key frame.
+        address_dim: a quarter of `hidden_size`, from 8 to 128.
+        num_anchors: `address_dim`, at most 64. More than twice `address_dim` warns.
+        write_rule: "add" sums the writes and divides a read by its mass. "delta" erases before it writes.
+        learned_decay: let each token decay the state by a learned amount.
+        half_life: 64 tokens, where that decay starts.
+        token_shift: mix each token with the one before it, by learned shares, for its query, key and value.
+        chunk_size: tokens that attend to each other directly. It changes the speed, not the result.
+    """
+
+    num_codebooks: int = 4
+    address_dim: Any = None
+    num_anchors: Any = None
+    write_rule: str = "add"
+    learned_decay: bool = False
+    half_life: Any = None
+    token_shift: bool = False
+    chunk_size: int = 128
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.address_dim is None:
+            self.address_dim = min(max(self.hidden_size // 4, 8), 128)
+        require_count(self, "num_codebooks", "address_dim", "chunk_size")
+        if self.num_anchors is None:
+            self.num_anchors = min(self.address_dim, 64)
+        require_count(self, "num_anchors")
+        require_flag(self, "learned_decay", "token_shift")
+        require_choice("write_rule", self.write_rule, ("add", "delta"))
+        settle(self, self.learned_decay, "learned_decay=True", half_life=64.0)
+        if self.learned_decay:
+            require_positive(self, "half_life")
+        if self.num_anchors > 2 * self.address_dim:
+            warnings.warn(
+                f"num_anchors={self.num_anchors} exceeds 2 × address_dim={self.address_dim}, so anchors will crowd "
+                "into near duplicates. Raise address_dim, or add codebooks instead of anchors.",
+                stacklevel=2,
+            )
