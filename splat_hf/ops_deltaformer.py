@@ -21,11 +21,20 @@ _NOTHING = -1e30  # the log-sum-exp of a row with no key before it
 def _scores(query: Tensor, key: Tensor, documents: Tensor | None, start: int, end: int) -> Tensor:
     """[B, H, C, end]: the tokens in slots start..end against the keys that come strictly before them."""
     scores = cast(query @ key[:, :, :end].mT, state_dtype(query))
-    later = torch.ones(end - start, end - start, dtype=torch.bool, device=key.device).triu()
-    scores[..., start:].masked_fill_(later, -math.inf)
+    scores[..., start:].add_(scores.new_full((end - start, end - start), -math.inf).triu())
     if documents is not None:
         scores.masked_fill_(documents[:, None, start:end, None] != documents[:, None, None, :end], -math.inf)
     return scores
+
+
+def _exp_(x: Tensor) -> Tensor:
+    """exp in place, through exp2, which is twice as fast on a CPU."""
+    return x.mul_(1 / math.log(2)).exp2_()
+
+
+def _substitute(system: Tensor, target: Tensor, upper: bool) -> Tensor:
+    """Solve (I + system) X = target for a strictly triangular system, transposed because LAPACK is column-major."""
+    return torch.linalg.solve_triangular(system.mT, target.mT, upper=not upper, left=False, unitriangular=True).mT
 
 
 class _Solve(torch.autograd.Function):
@@ -43,12 +52,12 @@ class _Solve(torch.autograd.Function):
             rows = slice(start - cached, end - cached)
             scores = _scores(query[:, :, rows], key, documents, start, end)
             top = scores.amax(dim=-1, keepdim=True).clamp_min(_NOTHING)
-            total = scores.sub_(top).exp_().sum(dim=-1, keepdim=True).clamp_min(1)
+            total = _exp_(scores.sub_(top)).sum(dim=-1, keepdim=True).clamp_min(1)
             near = scores[..., start:] / total
             far = (cast(scores[..., :start], dtype) @ solved[:, :, :start]) / total
             chunk = value[:, :, start:end] - beta[:, :, rows] * far
             if end - start > 1:
-                chunk = torch.linalg.solve_triangular(beta[:, :, rows] * near, chunk, upper=False, unitriangular=True)
+                chunk = _substitute(beta[:, :, rows] * near, chunk, upper=False)
             solved[:, :, start:end] = chunk
             reads.append(far + near @ chunk)
             normalisers.append(top + total.log())
@@ -64,26 +73,27 @@ class _Solve(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         query, key, solved, beta, documents, read, normaliser = ctx.saved_tensors
         cached, dtype = key.shape[2] - query.shape[2], query.dtype
-        grad_value = grad_solved.to(read.dtype, copy=True)
+        grad_value = grad_solved.to(read.dtype, copy=True, memory_format=torch.contiguous_format)
+        grad_read = grad_read.contiguous()
         grad_key = torch.zeros_like(key, dtype=read.dtype)
         grad_queries = []
         with no_autocast(query):
             for start in reversed(range(cached, key.shape[2], ctx.size)):
                 end = min(start + ctx.size, key.shape[2])
                 rows = slice(start - cached, end - cached)
-                weights = _scores(query[:, :, rows], key, documents, start, end).sub_(normaliser[:, :, rows]).exp_()
+                weights = _exp_(_scores(query[:, :, rows], key, documents, start, end).sub_(normaliser[:, :, rows]))
                 near = weights[..., start:]
                 # The adjoint λ solves (I + diag(β) P)ᵀ λ = dU + Pᵀ dR. It is the gradient of V.
                 target = grad_value[:, :, start:end] + near.mT @ grad_read[:, :, rows]
-                system = (beta[:, :, rows] * near).mT
-                adjoint = torch.linalg.solve_triangular(system, target, upper=True, unitriangular=True)
+                adjoint = _substitute((beta[:, :, rows] * near).mT, target, upper=True)
                 grad_value[:, :, start:end] = adjoint
                 total = grad_read[:, :, rows] - beta[:, :, rows] * adjoint
-                grad_value[:, :, :start] += cast(weights[..., :start], dtype).mT @ cast(total, dtype)
+                grad_value[:, :, :start].add_(cast(weights[..., :start], dtype).mT @ cast(total, dtype))
                 centre = (total * read[:, :, rows]).sum(dim=-1, keepdim=True) - grad_normaliser[:, :, rows]
-                grad_scores = cast(weights.mul_((cast(total, dtype) @ solved[:, :, :end].mT) - centre), dtype)
+                grad_weights = cast(cast(total, dtype) @ solved[:, :, :end].mT, weights.dtype)
+                grad_scores = cast(weights.mul_(grad_weights.sub_(centre)), dtype)
                 grad_queries.append(grad_scores @ key[:, :, :end])
-                grad_key[:, :, :end] += grad_scores.mT @ query[:, :, rows]
+                grad_key[:, :, :end].add_(grad_scores.mT @ query[:, :, rows])
         grad_beta = -(grad_value[:, :, cached:] * read).sum(dim=-1, keepdim=True)
         return torch.cat(grad_queries[::-1], dim=2), grad_key, grad_value, grad_beta, None, None
 
@@ -107,7 +117,7 @@ def deltaformer_solve(
     dtype, wide = matmul_dtype(value), state_dtype(value)
     cached = key.shape[2] - query.shape[2]
     with no_autocast(query):
-        query, key = cast(query, dtype) * query.shape[-1] ** -0.5, cast(key, dtype).contiguous()
+        query, key = cast(query, dtype).contiguous() * query.shape[-1] ** -0.5, cast(key, dtype).contiguous()
         solved, read, normaliser = _Solve.apply(
             query, key, cast(value, dtype), cast(beta, wide).unsqueeze(-1), documents, chunk_size
         )

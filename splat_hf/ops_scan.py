@@ -87,19 +87,27 @@ def _causal_(scores: Tensor, decay: ChunkDecay | None) -> Tensor:
     return _scale_rows_(scores, scores.new_ones(1, 1, 1, size, size).tril())
 
 
-def _carry(state: Tensor, writes: Tensor, decay: ChunkDecay | None, reverse: bool = False) -> tuple[Tensor, Tensor]:
-    """Run one fp32 state through the chunks' writes. Returns the state that each chunk met, and the last one."""
-    count = writes.shape[0]
-    order = list(range(count - 1, -1, -1) if reverse else range(count))
-    met = state.new_empty(writes.shape)
-    met[order[0]] = state
-    last = state.new_empty(state.shape)
-    for index, target in zip(order, [*(met[following] for following in order[1:]), last], strict=True):
+def _carry(
+    state: Tensor, left: Tensor, right: Tensor, decay: ChunkDecay | None, reverse: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Run one fp32 state through the chunks, each of which adds leftᵀ right.
+
+    Returns the state that each chunk met, and the last one. One buffer holds the writes and then the states.
+    """
+    count = left.shape[0]
+    states = state.new_empty(count + 1, *state.shape)
+    if torch.compiler.is_compiling() or left.dtype != state.dtype:
+        (states[:-1] if reverse else states[1:]).copy_(left.mT @ right)
+    else:
+        torch.matmul(left.mT, right, out=states[:-1] if reverse else states[1:])
+    states[-1 if reverse else 0] = state
+    for chunk in reversed(range(count)) if reverse else range(count):
+        before, after = (chunk + 1, chunk) if reverse else (chunk, chunk + 1)
         if decay is None:
-            torch.add(writes[index], met[index], out=target)
+            states[after].add_(states[before])
         else:
-            torch.addcmul(writes[index], met[index], decay.whole[index], out=target)
-    return met, last
+            states[after].addcmul_(states[before], decay.whole[chunk])
+    return (states[1:], states[0].clone()) if reverse else (states[:-1], states[-1].clone())
 
 
 class _Span(NamedTuple):
@@ -120,7 +128,7 @@ def _prepare(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor | None
     query, key, value = (_fold(x, heads, size) for x in (query, key, pad(value, (0, 1), value=1.0)))
     decay = None if log_decay is None else chunk_decay(_fold(log_decay.unsqueeze(-1), heads, size).squeeze(-1))
     written = value if decay is None else (value * decay.until_end).to(value.dtype)
-    entering, final = _carry(state, key.mT @ written, decay)
+    entering, final = _carry(state, key, written, decay)
     return _Span(query, key, value, written, decay, _causal_(query @ key.mT, decay), entering, final)
 
 
@@ -165,7 +173,7 @@ class _ScanSpan(torch.autograd.Function):
             grad_value = span.scores.mT @ grad_read
             if decay is not None:
                 _scale_rows_(grad_read, decay.since_start)
-            grad_leaving, grad_state = _carry(grad_final, span.query.mT @ grad_read, decay, reverse=True)
+            grad_leaving, grad_state = _carry(grad_final, span.query, grad_read, decay, reverse=True)
             leaving = grad_leaving.to(dtype)
             grad_query = _add_matmul_(grad_read @ span.entering.to(dtype).mT, grad_scores, span.key)
             grad_key = _add_matmul_(span.written @ leaving.mT, grad_scores.mT, span.query)
