@@ -1,0 +1,64 @@
+"""`splat-hf convert`"""
+
+import argparse
+from pathlib import Path
+
+
+def layers(text: str) -> int | list[int]:
+    return [int(index) for index in text.split(",") if index.strip()] if "," in text else int(text)
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="splat-hf convert",
+        description="Convert a Transformers checkpoint to splat attention. Run the same command again to resume it.",
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hub name or a folder")
+    add("output", metavar="OUT", type=Path, help="a new or empty folder")
+    add(
+        "--data",
+        action="append",
+        default=[],
+        metavar="FILE_OR_DATASET",
+        help="what to train on; may be repeated (default: a language model samples its own text)",
+    )
+    add("--column", help="the data's text column, if its name does not tell")
+    add("--split", help="the data's split (default: train)")
+    add(
+        "--softmax-layers",
+        type=layers,
+        metavar="COUNT",
+        help="how many layers keep full attention, chosen by measurement, or a list such as 3,11 (default: a quarter; "
+        "0 gives constant memory)",
+    )
+    add("--window", type=int, metavar="N", help="latest tokens attended to exactly (default: 64; 0 is pure splat)")
+    add("--sinks", type=int, metavar="N", help="first tokens attended to exactly (default: 4)")
+    add("--num-anchors", type=int, metavar="N", help="anchors in each KV head's codebook (default: 64)")
+    add("--tokens", type=int, metavar="N", help="the training budget (default: 80000; encoders: 400000)")
+    add("--length", type=int, metavar="N", help="tokens in a training sequence (default: 1024; encoders: 256)")
+    add(
+        "--train",
+        choices=("splat", "lora", "full"),
+        help="what distillation changes beside the splat layers: nothing, a LoRA that is merged at the end, or the "
+        "layers' weights (default: lora; encoders: full)",
+    )
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="to compute and save in (default: float32 on a CPU, the checkpoint's own on a GPU)",
+    )
+    add("--device-map", help="spread the model over devices, as in from_pretrained; for example auto")
+    add("--seed", type=int, help="(default: 0)")
+    options = vars(parser.parse_args(argv))
+    model, output, data, dtype, device_map = (
+        options.pop(n) for n in ("model", "output", "data", "dtype", "device_map")
+    )
+
+    from ..conversion.checkpoint import convert_checkpoint
+    from ..conversion.recipe import Recipe
+    from ..conversion.report_display import report_text
+
+    recipe = Recipe(**{name: value for name, value in options.items() if value is not None})
+    if report := convert_checkpoint(model, output, data, recipe, dtype, device_map):
+        print(f"\nSaved to {output}\n\n{report_text(report)}")

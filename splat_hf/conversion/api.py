@@ -1,0 +1,77 @@
+"""`convert`, the Python entry point."""
+
+import copy
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from .attach import attach, check_host
+from .recipe import Recipe
+from .source import load_config, load_host, load_preprocessor
+
+
+def convert(
+    model: PreTrainedModel | str | os.PathLike[str],
+    window: int = 64,
+    sinks: int | None = None,
+    softmax_layers: int | Sequence[int] | None = None,
+    *,
+    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    tokenizer: Any = None,
+    dtype: Any = None,
+    device_map: Any = None,
+    **options: Any,
+) -> Any:
+    """A Splat model with the weights and the head of `model`, which is left as it is.
+
+    Without `data` the splat layers are only attached: the result equals `model` on inputs no longer than the window,
+    and needs training for longer ones. With `data` they are trained, as `splat-hf convert` does.
+
+    Args:
+        model: a loaded model, a Hub name or a folder.
+        window: how many latest tokens each token attends to exactly. 0 is pure splat.
+        sinks: how many first tokens it attends to exactly as well; 4 unless `window` is 0.
+        softmax_layers: the layers that keep full attention, or how many (a quarter by default). A count is placed by
+            measurement if there is `data`, and else spread evenly.
+        data: one or more files, folders or Hub data sets.
+        tokenizer: the tokenizer or image processor for `data`, if it is not stored with the model.
+        dtype, device_map: as in `from_pretrained`, when `model` is a name.
+        options: the other fields of `Recipe`, such as `tokens`.
+
+    >>> splat = convert("HuggingFaceTB/SmolLM2-135M", window=64, sinks=4, softmax_layers=[0, 5])
+    """
+    recipe = Recipe.of(window=window, sinks=sinks, softmax_layers=softmax_layers, **options)
+    if data is None and (inert := sorted(options.keys() - {"num_anchors"})):
+        raise ValueError(f"`{inert[0]}` has no effect without `data`. Pass data to train on, or remove it.")
+    if isinstance(model, str | os.PathLike):
+        source, config = os.fspath(model), load_config(os.fspath(model))
+    elif not isinstance(model, PreTrainedModel):
+        raise ValueError(f"Expected a Transformers model or its name, not {type(model).__name__}. Merge any adapter.")
+    elif dtype is not None or device_map is not None:
+        raise ValueError("`dtype` and `device_map` have no effect on a loaded model. Pass its name, or remove them.")
+    else:
+        source, config = model.name_or_path, model.config
+    check_host(config)
+    recipe.check_against(config, training=data is not None)
+
+    def host() -> PreTrainedModel:
+        if isinstance(model, PreTrainedModel):
+            return copy.deepcopy(model)
+        return load_host(source, config, dtype, device_map)
+
+    if data is None:
+        return attach(host(), **recipe.attached_options(config, measured=False))
+
+    # These need the training tools, which `import splat_hf` does not load.
+    from .calibration import open_calibration
+    from .pipeline import train_conversion
+    from .workspace import Workspace
+
+    sources = [os.fspath(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
+    calibration = open_calibration(sources, tokenizer or load_preprocessor(source, config), config, recipe)
+    with tempfile.TemporaryDirectory() as folder:
+        return train_conversion(host(), calibration, recipe, Workspace(Path(folder), {}))

@@ -1,0 +1,117 @@
+"""Give a host model untrained splat layers, or say why it cannot have them."""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from .. import modeling
+from ..configuration import AUTO_CLASSES, SplatConfig
+from ..configuration_attached import convertible_layers
+from ..host_attention import attention_modules
+
+DECODERS = (
+    *("llama", "qwen2", "qwen3", "mistral", "gpt2", "gpt_neox"),
+    *("gemma2", "gemma3_text", "phi3", "opt", "olmo2", "mixtral", "qwen3_moe"),
+)
+ENCODERS = ("bert", "roberta", "xlm-roberta", "distilbert", "modernbert", "vit")
+
+
+def check_host(config: PreTrainedConfig) -> None:
+    """Refuse, from its config alone, a model that cannot be converted rightly."""
+    family = config.model_type
+    if family == "splat":
+        raise ValueError("This model is already converted. Convert its original, or tune it with `splat-hf train`.")
+    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+        raise ValueError(f"{family} is an encoder-decoder, whose cross-attention cannot be converted.")
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"This {family} model is quantised. Convert the original, and quantise the result.")
+    is_decoder = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.get_text_config() is config
+    if family in ENCODERS and getattr(config, "is_decoder", False):
+        raise ValueError(f"This {family} model has is_decoder=True. It can be converted only as an encoder.")
+    if family not in ENCODERS and not is_decoder:
+        raise _unsupported(family, "it is neither a text decoder nor a supported encoder")
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        raise _unsupported(family, "it is a decoder that was made bidirectional")
+    if not convertible_layers(config):
+        raise ValueError(f"This {family} model has no full-attention layer, so it is linear already.")
+    with torch.device("meta"):
+        modules = attention_modules(transformers.AutoModel.from_config(config.__class__.from_dict(config.to_dict())))
+    if len(modules) != config.num_hidden_layers:
+        raise _unsupported(family, "its layers do not each have one attention on Transformers' attention interface")
+    if family not in ENCODERS and not all(getattr(module, "is_causal", False) for module in modules):
+        raise _unsupported(family, "it is neither a text decoder nor a supported encoder")
+
+
+def _unsupported(family: str, reason: str) -> ValueError:
+    return ValueError(f"{family} cannot be converted: {reason}. Tested families: {', '.join(DECODERS + ENCODERS)}.")
+
+
+def auto_class(config: PreTrainedConfig, host_name: str | None) -> Any:
+    """The Auto class whose model for this config is called `host_name`, or None."""
+    for name in AUTO_CLASSES:
+        auto = getattr(transformers, name)
+        if type(config) in auto._model_mapping and auto._model_mapping[type(config)].__name__ == host_name:
+            return auto
+    return None
+
+
+def attach(host: PreTrainedModel, **options: Any) -> Any:
+    """Turn `host` itself into a Splat model with the same head. `options` are the fields of `AttachedOptions`."""
+    family = host.config.model_type
+    auto = auto_class(host.config, type(host).__name__)
+    if auto is None:
+        raise ValueError(f"{type(host).__name__} has no Splat head. Load it with one of: {', '.join(AUTO_CLASSES)}.")
+    kernel = "eager" if host.config._attn_implementation == "eager" else "sdpa"
+    config = SplatConfig(host.config, name_or_path=host.name_or_path, attn_implementation=kernel, **options)
+    untested = family not in DECODERS + ENCODERS
+    sample = torch.arange(3, 19, device=host.device).unsqueeze(0) % getattr(host.config, "vocab_size", 19)
+    expected = _hidden(host, sample) if untested else None
+    host.__class__ = getattr(modeling, AUTO_CLASSES[auto.__name__]).resolve(config)
+    host._weight_conversions = None  # they describe the source's files
+    try:
+        host.attach(config)
+        if expected is not None:
+            _check_behaviour(host, sample, expected)
+    except (AttributeError, KeyError, RuntimeError, StopIteration, TypeError) as error:
+        if not untested:
+            raise
+        raise _unsupported(family, f"its attention does not fit the splat layer ({error!r})") from error
+    return host.train(host.training)
+
+
+@torch.no_grad()
+def _hidden(model: Any, tokens: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    training = model.training
+    hidden = model.eval().base_model(input_ids=tokens, **{"use_cache": False} | kwargs).last_hidden_state
+    model.train(training)
+    return hidden.float()
+
+
+def _check_behaviour(model: Any, tokens: torch.Tensor, expected: torch.Tensor) -> None:
+    """An untested family may bias, rotate or cache in its own way. Run it, and refuse it unless all of this holds."""
+    layers = [module.splat for module in attention_modules(model) if module.splat is not None]
+    tolerance = 1e-3 if model.dtype in (torch.float32, torch.float64) else 5e-2
+
+    def require(got: torch.Tensor, want: torch.Tensor, failure: str) -> None:
+        if not (got - want).norm() <= tolerance * want.norm():
+            raise _unsupported(model.config.backbone_config.model_type, failure)
+
+    def set_window(window: int, sinks: int) -> None:
+        for layer in layers:
+            layer.window, layer.sinks = window, sinks
+
+    if model.config.window:
+        set_window(tokens.shape[1], 0)
+        require(_hidden(model, tokens), expected, "its attention is not a plain softmax over dot products")
+        set_window(2, 1)
+    whole = _hidden(model, tokens)
+    with torch.no_grad():
+        prefix = model.base_model(input_ids=tokens[:, :-1], use_cache=True)
+    cache = {name: value for name, value in prefix.items() if isinstance(value, transformers.Cache)}
+    require(_hidden(model, tokens[:, -1:], use_cache=True, **cache), whole[:, -1:], "it keeps a cache of its own kind")
+    if getattr(model.config, "rope_parameters", None):
+        shifted = _hidden(model, tokens, position_ids=torch.arange(tokens.shape[1], device=tokens.device)[None] + 7)
+        require(shifted, whole, "its rotary embedding has another layout than Llama's")
+    set_window(model.config.window, model.config.sinks)

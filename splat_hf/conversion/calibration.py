@@ -1,0 +1,233 @@
+"""The inputs on which a conversion is trained and judged. They are streamed, so memory does not grow with them."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import PreTrainedConfig
+
+from ..evaluation.recall import opening_tokens
+from ..training.data import is_running_text, read_texts
+from .attach import ENCODERS
+from .recipe import Recipe
+
+Batch = dict[str, Tensor]
+Item = TypeVar("Item")
+
+HELD_OUT_SEQUENCES = 4
+LEAST_SEQUENCES = HELD_OUT_SEQUENCES + 2
+SHUFFLED = 256  # sequences held in memory for shuffling
+MOST_SAMPLES = 32
+PLANTED_SHARE = 0.25
+THINGS = ("ticket", "order", "locker", "parcel", "account", "badge", "invoice", "serial")
+OWNERS = ("red", "green", "northern", "second", "spare", "old", "guest", "final")
+
+
+@dataclass
+class Calibration:
+    """Training and held-out inputs, which share nothing.
+
+    Args:
+        batches: `batches(tokens, seed)` is an endless stream of batches of about that many tokens.
+        held_out: batches for the report. A decoder's are the consecutive sequences of one stretch of text.
+    """
+
+    batches: Callable[[int, int], Iterator[Batch]]
+    held_out: list[Batch]
+    preprocessor: Any
+    length: int
+
+
+def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrainedConfig, recipe: Recipe) -> Calibration:
+    """Open files, folders or Hub data sets, and check that they hold enough."""
+    length, name = recipe.sequence_length(host), " + ".join(sources)
+    if host.model_type == "vit":
+        return _image_calibration(sources, preprocessor, length, recipe)
+    readers = [read_texts(source, column=recipe.column, split=recipe.split, streaming=True) for source in sources]
+    if host.model_type in ENCODERS:
+        return _encoder_calibration(readers, preprocessor, length, name)
+    running = [is_running_text(source, recipe.split) for source in sources]
+
+    def sequences() -> Iterator[list[int]]:
+        streams = (
+            _sequences(texts, joined, preprocessor, length) for texts, joined in zip(readers, running, strict=True)
+        )
+        return _interleave(streams)
+
+    return _decoder_calibration(sequences, preprocessor, length, name)
+
+
+def sample_calibration(model: Any, tokenizer: Any, recipe: Recipe) -> Calibration:
+    """Let a decoder write its own text."""
+    length = recipe.sequence_length(model.config)
+    count = min(max(recipe.budget(model.config) // length + HELD_OUT_SEQUENCES, LEAST_SEQUENCES), MOST_SAMPLES)
+    start = next(i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id, 0) if i is not None)
+    generator = torch.Generator(model.device).manual_seed(recipe.seed)
+    samples, cache = [torch.full((count, 1), start, device=model.device)], {}
+    with torch.no_grad():
+        for _ in tqdm(range(length), desc="Sampling text", unit="token"):
+            output = model(input_ids=samples[-1], use_cache=True, **cache)
+            cache = {name: value for name, value in output.items() if hasattr(value, "get_seq_length")}
+            logits = output.logits[:, -1].float()
+            logits[:, tokenizer.all_special_ids] = -torch.inf  # one long document, not many short ones
+            best = logits.topk(min(200, logits.shape[-1]))
+            samples.append(best.indices.gather(1, torch.multinomial(best.values.softmax(-1), 1, generator=generator)))
+    opening = opening_tokens(tokenizer)
+    rows = [(opening + row)[:length] for row in torch.cat(samples[1:], dim=1).tolist()]
+    return _decoder_calibration(lambda: iter(rows), tokenizer, length, "The sampled text")
+
+
+def _interleave(streams: Iterable[Iterable[Item]]) -> Iterator[Item]:
+    return (item for group in itertools.zip_longest(*streams) for item in group if item is not None)
+
+
+def _groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    items = iter(items)
+    while group := list(itertools.islice(items, size)):
+        yield group
+
+
+def _shuffled_forever(items: Callable[[], Iterable[Item]], size: int, generator: random.Random) -> Iterator[Item]:
+    while True:
+        for group in _groups(items(), size):
+            generator.shuffle(group)
+            yield from group
+
+
+def _sequences(texts: Iterable[str], running: bool, tokenizer: Any, length: int) -> Iterator[list[int]]:
+    """Cut text into sequences of `length` tokens. Separate documents are joined by the end-of-text token."""
+    opening = opening_tokens(tokenizer)
+    separator = [] if running or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    room, pending = length - len(opening), []
+    for group in _groups(texts, 64):
+        for ids in tokenizer(["".join(group)] if running else group, add_special_tokens=False, verbose=False).input_ids:
+            pending += ids + separator
+        whole = len(pending) // room * room
+        yield from (opening + pending[start : start + room] for start in range(0, whole, room))
+        pending = pending[whole:]
+
+
+def _too_short(name: str, needed: str) -> ValueError:
+    return ValueError(f"{name} is too short: conversion needs at least {needed}. Give more data, or a smaller length.")
+
+
+def _decoder_calibration(
+    sequences: Callable[[], Iterator[list[int]]], tokenizer: Any, length: int, name: str
+) -> Calibration:
+    first = list(itertools.islice(sequences(), LEAST_SEQUENCES))
+    if len(first) < LEAST_SEQUENCES:
+        raise _too_short(name, f"{LEAST_SEQUENCES} sequences of {length} tokens, and it holds {len(first)}")
+
+    def batches(tokens: int, seed: int) -> Iterator[Batch]:
+        generator = random.Random(seed)
+        rows = _shuffled_forever(lambda: itertools.islice(sequences(), HELD_OUT_SEQUENCES, None), SHUFFLED, generator)
+        period = round(1 / PLANTED_SHARE)
+        rows = (_plant(row, tokenizer, generator) if index % period == 1 else row for index, row in enumerate(rows))
+        return ({"input_ids": torch.tensor(group)} for group in _groups(rows, max(tokens // length, 1)))
+
+    held_out = [{"input_ids": torch.tensor([row])} for row in first[:HELD_OUT_SEQUENCES]]
+    return Calibration(batches, held_out, tokenizer, length)
+
+
+def _plant(row: list[int], tokenizer: Any, generator: random.Random) -> list[int]:
+    """State a few random numbers in the first half and repeat them in the second: plain text rarely tests lookup."""
+    count = min(len(row) // 256, len(THINGS))
+    owners, things = generator.sample(OWNERS, count), generator.sample(THINGS, count)
+    places = []
+    for owner, thing in zip(owners, things, strict=True):
+        sentence = f" The {owner} {thing} number is {generator.randrange(1000, 1_000_000)}."
+        fact = tokenizer(sentence, add_special_tokens=False).input_ids
+        places += [(int(generator.uniform(*part) * len(row)), fact) for part in ((0.02, 0.4), (0.5, 0.8))]
+    planted = list(row)
+    for place, fact in sorted(places, reverse=True):
+        planted[place:place] = fact
+    return planted[: len(row)]
+
+
+def _encoder_calibration(readers: list[Iterable[str]], tokenizer: Any, length: int, name: str) -> Calibration:
+    """Encoders meet both short and long inputs, so batches of single texts alternate with batches of joined ones."""
+
+    def texts() -> Iterator[str]:
+        return _interleave((text.strip() for text in reader if text.strip()) for reader in readers)
+
+    def encode(text: str) -> list[int]:
+        return tokenizer(text, truncation=True, max_length=length).input_ids
+
+    def passages(lines: Iterable[str]) -> Iterator[list[int]]:
+        joined, size = [], 0
+        for line in lines:
+            joined.append(line)
+            size += len(encode(line)) - tokenizer.num_special_tokens_to_add()
+            if size >= length:
+                yield encode(" ".join(joined))
+                joined, size = [], 0
+
+    def padded(rows: list[list[int]]) -> Batch:
+        return dict(tokenizer.pad({"input_ids": rows}, return_tensors="pt"))
+
+    stream, used = texts(), []
+    first = list(itertools.islice(passages(used.append(text) or text for text in stream), HELD_OUT_SEQUENCES))  # type: ignore[func-returns-value]
+    if len(first) + len(list(itertools.islice(passages(stream), 2))) < LEAST_SEQUENCES:
+        raise _too_short(name, f"{LEAST_SEQUENCES} passages of {length} tokens")
+    held = set(used)
+
+    def training(reader: Iterable[str]) -> Iterator[str]:
+        return (line for text in reader if (line := text.strip()) and line not in held)
+
+    if not any(any(passages(training(reader))) for reader in readers):
+        raise _too_short(name, f"one passage of {length} tokens that is not a repeat of the held-out text")
+
+    def batches(tokens: int, seed: int) -> Iterator[Batch]:
+        generator = random.Random(seed)
+
+        def singles() -> Iterator[list[list[int]]]:
+            """Batches of rows of about one length, which waste little on padding."""
+            for group in _groups(_interleave(map(training, readers)), 4096):
+                rows: list[list[int]] = []
+                for row in sorted(map(encode, group), key=len):
+                    if rows and (len(rows) + 1) * len(row) > tokens:
+                        yield rows
+                        rows = []
+                    rows.append(row)
+                yield rows
+
+        long = _shuffled_forever(lambda: _interleave(passages(training(r)) for r in readers), 4 * SHUFFLED, generator)
+        short = _shuffled_forever(singles, SHUFFLED, generator)
+        return map(padded, _interleave([_groups(long, max(tokens // length, 1)), short]))
+
+    return Calibration(batches, [padded(first), padded([encode(text) for text in used[:32]])], tokenizer, length)
+
+
+def _image_calibration(sources: Sequence[str], processor: Any, length: int, recipe: Recipe) -> Calibration:
+    from datasets import Image, load_dataset
+
+    def open_images(source: str) -> Iterable[Any]:
+        where = {"path": "imagefolder", "data_dir": source} if Path(source).is_dir() else {"path": source}
+        dataset = load_dataset(**where, split=recipe.split or "train", streaming=True)
+        columns = [name for name, kind in (dataset.features or {}).items() if isinstance(kind, Image)]
+        if recipe.column not in columns and (recipe.column or len(columns) != 1):
+            raise ValueError(f"Choose an image column of {source} with `column`. It has: {columns or 'none'}.")
+        return dataset[recipe.column or columns[0]]
+
+    readers = [open_images(source) for source in sources]
+
+    def encode(images: list[Any]) -> Batch:
+        return {"pixel_values": processor([image.convert("RGB") for image in images], return_tensors="pt").pixel_values}
+
+    first = list(itertools.islice(_interleave(readers), LEAST_SEQUENCES))
+    if len(first) < LEAST_SEQUENCES:
+        raise ValueError(f"{' + '.join(sources)} is too short: conversion needs at least {LEAST_SEQUENCES} images.")
+
+    def batches(tokens: int, seed: int) -> Iterator[Batch]:
+        def rest() -> Iterator[Any]:
+            return itertools.islice(_interleave(readers), HELD_OUT_SEQUENCES, None)
+
+        return map(encode, _groups(_shuffled_forever(rest, SHUFFLED, random.Random(seed)), max(tokens // length, 1)))
+
+    return Calibration(batches, [encode(first[:HELD_OUT_SEQUENCES])], processor, length)

@@ -1,0 +1,66 @@
+"""Convert one checkpoint into another, with its tokenizer, report and model card."""
+
+import dataclasses
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from transformers import AutoModelForCausalLM
+
+from .attach import check_host
+from .calibration import open_calibration, sample_calibration
+from .pipeline import train_conversion, what_to_train
+from .recipe import Recipe
+from .report import Report
+from .report_display import save_report
+from .source import copy_sentence_transformer_files, host_auto_class, load_config, load_host, load_preprocessor
+from .workspace import Workspace, check_output
+
+
+def convert_checkpoint(
+    source: str, output: Path, data: Sequence[str], recipe: Recipe, dtype: str | None, device_map: str | None
+) -> dict[str, Any] | None:
+    """Returns the report, on the main process. Everything that can be checked is checked before the weights load."""
+    check_output(output)
+    if Path(source).is_dir() and output.resolve().is_relative_to(Path(source).resolve()):
+        raise ValueError(f"{output} lies inside the source model, which is never changed. Choose another folder.")
+    config = load_config(source)
+    check_host(config)
+    recipe.check_against(config, training=True)
+    writes_text = host_auto_class(config) is AutoModelForCausalLM
+    if not data and not writes_text:
+        raise ValueError(f"{source} has no language-model head, so it cannot sample its own text. Pass --data.")
+    if not data and (recipe.column or recipe.split):
+        raise ValueError("--column and --split have no effect without --data. Pass data, or remove them.")
+    settings = dataclasses.asdict(recipe) | {"tokens": recipe.budget(config), "length": recipe.sequence_length(config)}
+    settings |= {"model": source, "data": list(data), "dtype": dtype}
+    # Without this, accelerate does not join the processes of a launch that has no GPU.
+    state = PartialState(cpu=not torch.accelerator.is_available())
+    workspace = Workspace(output, settings | {"processes": state.num_processes})
+    preprocessor = load_preprocessor(source, config)
+    calibration = open_calibration(data, preprocessor, config, recipe) if data else None
+    state.wait_for_everyone()
+    workspace.folder.mkdir(parents=True, exist_ok=True)
+
+    host = load_host(source, config, dtype, device_map)
+    host = host if device_map else host.to(state.device)
+    settings["train"] = what_to_train(host, recipe)
+    calibration = calibration or sample_calibration(host, preprocessor, recipe)
+    report = Report(calibration)
+    model = train_conversion(
+        host, calibration, recipe, workspace, report.before_distillation if state.is_main_process else None
+    )
+    state.wait_for_everyone()
+    if not state.is_main_process:
+        return None
+    results = report.finish(model)
+    shutil.rmtree(workspace.staging, ignore_errors=True)
+    model.save_pretrained(workspace.staging)
+    preprocessor.save_pretrained(workspace.staging)
+    copy_sentence_transformer_files(source, workspace.staging)
+    save_report(results, workspace.staging, model, source, settings)
+    workspace.publish()
+    return results

@@ -1,0 +1,160 @@
+"""Distillation: train the whole model, on `Trainer`, to give what its teacher gives."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from peft import LoraConfig, LoraModel
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils.data import IterableDataset
+from transformers import Trainer, TrainingArguments
+from transformers.pytorch_utils import Conv1D
+
+from .calibration import Batch, Calibration
+from .teacher import as_teacher, bounded_activations, mismatch, outputs, splat_sites
+from .transfer import STEP_TOKENS, one_cycle, parameter_groups
+
+SPLAT_RATE = 2e-3
+HOST_RATES = {"lora": 5e-4, "full": 1e-4}
+LORA_RANK = 16
+CHECKPOINTS = 10
+
+
+class Distiller(nn.Module):
+    """A model whose forward pass returns its distance from its own teacher. It saves only what it trains."""
+
+    _keys_to_ignore_on_save = None
+
+    def __init__(self, model: Any, train: str) -> None:
+        super().__init__()
+        self.model = model
+        self.splat_layers = [site.splat for site in splat_sites(model).values()]
+        self.adapters: list[Any] = []  # a list, since a module here would register the model's weights again
+        self.originals: dict[str, Tensor] = {}
+        model.requires_grad_(False)
+        if train == "lora":
+            config = LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=_linear_layers(model))
+            config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
+            self.adapters.append(LoraModel(model, config, "default"))
+        elif train == "full":
+            for name in _linear_layers(model):
+                model.get_submodule(name).requires_grad_(True)
+            self.originals = {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+        self.host_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        for parameter in self.host_parameters:
+            parameter.data = parameter.data.float()  # half precision would round small steps away
+        for layer in self.splat_layers:
+            layer.requires_grad_(True)
+        self.trained = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
+
+    def forward(self, teaching: bool = False, **batch: Tensor) -> Any:
+        weight = self.model.get_input_embeddings().parameters().__next__()
+        half = weight.dtype in (torch.float16, torch.bfloat16) and bool(self.originals)
+        with torch.autocast(weight.device.type, weight.dtype) if half else nullcontext():
+            if teaching:
+                return outputs(self.model, batch)
+            target = self._teach(batch)
+            return {"loss": mismatch(outputs(self.model, batch), target, batch)}
+
+    def _teach(self, batch: Batch) -> Tensor:
+        for adapter in self.adapters:
+            adapter.disable_adapter_layers()
+        with as_teacher(self.model):
+            originals = {f"model.{name}": weight for name, weight in self.originals.items()}
+            target = functional_call(self, originals, kwargs={"teaching": True, **batch})
+        for adapter in self.adapters:
+            adapter.enable_adapter_layers()
+        return target
+
+    def train(self, mode: bool = True) -> "Distiller":
+        """Dropout stays off: it would only be noise between teacher and student."""
+        self.training = mode
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> "Distiller":  # type: ignore[override]
+        """The model is placed already, perhaps on several devices."""
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        return {name: parameter.detach() for name, parameter in self.named_parameters() if name in self.trained}
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if state_dict.keys() != self.trained:
+            raise ValueError("The saved progress trains other parameters than this conversion does.")
+        result = super().load_state_dict(state_dict, strict=False)
+        result.missing_keys.clear()
+        return result
+
+
+def _linear_layers(model: Any) -> list[str]:
+    """The linear maps inside the layers: not the embeddings, the head or a pooler, and not a router of experts."""
+    site = next(name for name, module in model.named_modules() if hasattr(module, "splat"))
+    stack = site[: site.index(".0.") + 1]
+    return [
+        name
+        for name, module in model.named_modules()
+        if name.startswith(stack) and isinstance(module, nn.Linear | Conv1D) and not name.endswith((".gate", ".router"))
+    ]
+
+
+class _Stream(IterableDataset):
+    def __init__(self, calibration: Calibration, tokens: int, seed: int) -> None:
+        self.calibration, self.tokens, self.seed = calibration, tokens, seed
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.calibration.batches(self.tokens, self.seed)
+
+
+class _Arguments(TrainingArguments):
+    @property
+    def n_gpu(self) -> int:
+        """One process never copies the model to more GPUs: they may hold its other layers."""
+        return min(super().n_gpu, 1)
+
+
+def distil(model: Any, calibration: Calibration, tokens: int, train: str, folder: Path, seed: int) -> None:
+    """Train `model` in place on about `tokens` tokens, from the last checkpoint in `folder` if there is one."""
+    state = PartialState()
+    step_tokens = calibration.length if model.can_generate() else max(STEP_TOKENS, calibration.length)
+    steps = tokens // (step_tokens * state.num_processes)
+    if not steps:
+        return
+    distiller = Distiller(model, train)
+    groups = parameter_groups(distiller.splat_layers, SPLAT_RATE)
+    if distiller.host_parameters:
+        groups.append({"params": distiller.host_parameters, "lr": HOST_RATES[train]})
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95))
+    arguments = _Arguments(
+        output_dir=str(folder),
+        max_steps=steps,
+        per_device_train_batch_size=1,  # each item is a whole batch
+        save_steps=min(max(steps // CHECKPOINTS, 1), 500),
+        save_total_limit=2,
+        logging_steps=max(steps // CHECKPOINTS, 1),
+        report_to="none",
+        seed=seed,
+        use_cpu=state.device.type == "cpu",
+        remove_unused_columns=False,
+        dataloader_pin_memory=False,
+        ddp_find_unused_parameters=False,
+        ddp_broadcast_buffers=False,
+        accelerator_config={"dispatch_batches": False},
+    )
+    trainer = Trainer(
+        distiller,
+        arguments,
+        data_collator=lambda items: items[0],
+        train_dataset=_Stream(calibration, step_tokens, seed),
+        optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: one_cycle(step, steps))),
+    )
+    trainer.model_accepts_loss_kwargs = False
+    # Trainer writes its state last, so a checkpoint that has one is whole.
+    saved = sorted(folder.glob("checkpoint-*/trainer_state.json"), key=lambda file: int(file.parent.name[11:]))
+    with bounded_activations(model, step_tokens):
+        trainer.train(resume_from_checkpoint=str(saved[-1].parent) if saved else None)
+    for adapter in distiller.adapters:
+        adapter.merge_and_unload()

@@ -1,0 +1,112 @@
+"""The settings of a conversion."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from ..configuration_attached import AttachedOptions, convertible_layers, host_reach
+from ..modeling_host import position_limit
+from .attach import ENCODERS
+
+TRAINED = ("splat", "lora", "full")
+DECODER_TOKENS, ENCODER_TOKENS = 80_000, 400_000
+DECODER_LENGTH, ENCODER_LENGTH = 1024, 256
+
+
+@dataclass
+class Recipe:
+    """What to attach and how hard to train it. A field left at None gets the default that suits the model.
+
+    Args:
+        window, sinks, num_anchors: see `AttachedOptions`.
+        softmax_layers: the layers that keep full attention, or how many.
+        tokens: the tokens that transfer and distillation read, together.
+        length: the tokens in each training sequence.
+        train: what distillation changes: the "splat" parameters, those and a "lora", or the "full" weights.
+        column, split: which text of a table or a data set to read.
+    """
+
+    window: int = 64
+    sinks: int | None = None
+    softmax_layers: int | Sequence[int] | None = None
+    num_anchors: int = 64
+    tokens: int | None = None
+    length: int | None = None
+    train: str | None = None
+    column: str | None = None
+    split: str | None = None
+    seed: int = 0
+
+    @classmethod
+    def of(cls, **options: Any) -> "Recipe":
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := sorted(options.keys() - known):
+            raise ValueError(f"Unknown option {unknown[0]!r}. Remove it, or use one of: {', '.join(known)}.")
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        if self.sinks is None:
+            self.sinks = 4 if self.window else 0
+        for name, least in (("tokens", 1), ("length", 2)):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < least):
+                raise ValueError(f"`{name}` is {value!r}. Use a whole number of at least {least}.")
+        if self.train not in (None, *TRAINED):
+            raise ValueError(f"`train` is {self.train!r}. Use one of: {', '.join(TRAINED)}.")
+
+    def check_against(self, host: PreTrainedConfig, training: bool) -> None:
+        options = AttachedOptions(**self.attached_options(host, measured=False))
+        options.check_against(host)
+        if training and set(convertible_layers(host)) <= set(options.softmax_layers):
+            raise ValueError("`softmax_layers` names every layer, so there is nothing to train. Keep fewer.")
+
+    def kept_count(self, host: PreTrainedConfig) -> int | None:
+        """How many layers to keep as softmax, or None if they are named."""
+        available = len(convertible_layers(host))
+        count = available // 4 if self.softmax_layers is None else self.softmax_layers
+        if type(count) is not int:
+            return None
+        if not 0 <= count < available:
+            raise ValueError(
+                f"`softmax_layers` is {count}, but this model has {available} layers to convert. "
+                f"Keep 0 to {available - 1} of them."
+            )
+        return count
+
+    def attached_options(self, host: PreTrainedConfig, measured: bool) -> dict[str, Any]:
+        """The fields of `AttachedOptions`. Layers that a measurement will choose start out as splat."""
+        kept, count, layers = self.softmax_layers, self.kept_count(host), convertible_layers(host)
+        if count is not None:
+            kept = [] if measured else [layers[(2 * i + 1) * len(layers) // (2 * count)] for i in range(count)]
+        return {"window": self.window, "sinks": self.sinks, "softmax_layers": kept, "num_anchors": self.num_anchors}
+
+    def budget(self, host: PreTrainedConfig) -> int:
+        return self.tokens or (ENCODER_TOKENS if host.model_type in ENCODERS else DECODER_TOKENS)
+
+    def sequence_length(self, host: PreTrainedConfig) -> int:
+        """The training length, which must reach beyond the window for the splat memory to have anything to learn."""
+        near = self.window + (self.sinks or 0)
+        if host.model_type == "vit":
+            length = (host.image_size // host.patch_size) ** 2 + 1
+            if self.length is not None:
+                raise ValueError("`length` has no effect on an image model. Remove it.")
+        else:
+            limit = longest_input(host)
+            default = ENCODER_LENGTH if host.model_type in ENCODERS else DECODER_LENGTH
+            length = self.length or min(max(default, 4 * self.window), limit)
+            if length > limit:
+                raise ValueError(f"`length` is {length}, but this model sees {limit} tokens. Use a shorter length.")
+        if length <= near + 1:
+            raise ValueError(
+                f"Sequences of {length} tokens fit into the window and sinks ({near}), so the splat memory would "
+                "learn nothing. Use a smaller `window` or a greater `length`."
+            )
+        return length
+
+
+def longest_input(host: PreTrainedConfig) -> int:
+    """The longest input that the teacher was made for."""
+    return position_limit(host) or host_reach(host) or getattr(host, "max_position_embeddings", 4 * DECODER_LENGTH)

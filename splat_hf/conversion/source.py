@@ -1,0 +1,81 @@
+"""Read the checkpoint that is to be converted, and carry its companion files over."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
+
+from ..configuration import AUTO_CLASSES
+from .attach import ENCODERS, auto_class
+
+
+def load_config(source: str) -> PreTrainedConfig:
+    if Path(source).exists() and not Path(source, "config.json").is_file():
+        raise ValueError(f"{source} is not a model folder: it has no config.json.")
+    try:
+        return AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except OSError as error:
+        cause = str(error).splitlines()[0]
+        raise OSError(f"Cannot read the model {source!r}, as a folder or from the Hub: {cause}") from error
+    except ValueError as error:
+        cause = str(error).split(". ")[0]
+        raise ValueError(f"{source} is not an architecture that ships with Transformers: {cause}.") from error
+
+
+def host_auto_class(config: PreTrainedConfig) -> Any:
+    """The Auto class that loads a checkpoint with the head that it was saved with."""
+    if not config.architectures:
+        return transformers.AutoModel if config.model_type in ENCODERS else transformers.AutoModelForCausalLM
+    auto = auto_class(config, config.architectures[0])
+    if auto is None:
+        raise ValueError(
+            f"{config.architectures[0]} has no Splat head. Load and save it with one of: {', '.join(AUTO_CLASSES)}."
+        )
+    return auto
+
+
+def load_host(source: str, config: PreTrainedConfig, dtype: Any, device_map: Any) -> PreTrainedModel:
+    """The teacher. By default it keeps its dtype on a GPU, and takes fp32 on a CPU, where that is the fastest."""
+    on_gpu = torch.cuda.is_available() and device_map != "cpu"
+    dtype = dtype or ("auto" if on_gpu else torch.float32)
+    return host_auto_class(config).from_pretrained(source, dtype=dtype, device_map=device_map)
+
+
+def load_preprocessor(source: str, config: PreTrainedConfig) -> Any:
+    """The model's tokenizer, or its image processor."""
+    kind = "image processor" if config.model_type == "vit" else "tokenizer"
+    try:
+        auto = transformers.AutoImageProcessor if config.model_type == "vit" else AutoTokenizer
+        preprocessor = auto.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(f"No {kind} is stored with the model {source!r}. Save one beside it.") from error
+    # Given no files, Transformers builds some tokenizers with an empty vocabulary.
+    if kind == "tokenizer" and len(preprocessor) <= len(preprocessor.all_special_ids) + 1:
+        raise ValueError(f"No {kind} is stored with the model {source!r}. Save one beside it.")
+    return preprocessor
+
+
+def copy_sentence_transformer_files(source: str, target: Path) -> None:
+    """Keep the pooling and any later modules of a sentence-transformers model."""
+    listing = cached_file(source, "modules.json", _raise_exceptions_for_missing_entries=False)
+    if listing is None:
+        return
+    folders = [module["path"] for module in json.loads(Path(listing).read_bytes()) if module["path"]]
+    if any(Path(folder).name != folder or folder == ".." for folder in folders):
+        raise ValueError(f"modules.json of {source} names a module outside the model's folder.")
+    patterns = ["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"]
+    patterns += [f"{folder}/*" for folder in folders]
+    root = Path(source if Path(source).is_dir() else snapshot_download(source, allow_patterns=patterns))
+    for file in (file for pattern in patterns for file in root.glob(pattern) if file.is_file()):
+        copy = target / file.relative_to(root)
+        copy.parent.mkdir(exist_ok=True)
+        if file.name != "pytorch_model.bin":
+            copy.write_bytes(file.read_bytes())
+        elif not file.with_name("model.safetensors").exists():
+            save_file(torch.load(file, "cpu", weights_only=True), copy.with_name("model.safetensors"))

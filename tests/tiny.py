@@ -1,0 +1,103 @@
+"""Tiny random models and a tokenizer, for tests that need no network."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, Cache, PreTrainedTokenizerFast
+
+from splat_hf import convert
+
+VOCAB, PAD, EOS, MASK = 259, 256, 257, 258
+_WIDTH = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}
+_TOKENS = {"vocab_size": VOCAB, "pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": EOS}
+_TEXT = _WIDTH | _TOKENS | {"max_position_embeddings": 1024, "initializer_range": 0.15}
+_GROUPED = _TEXT | {"num_key_value_heads": 2}
+_GEMMA = _GROUPED | {"head_dim": 8, "sliding_window": 6, "query_pre_attn_scalar": 5}
+_MIXED = ["full_attention", "sliding_attention", "full_attention"]
+_YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4, "original_max_position_embeddings": 512}
+FAMILIES = {
+    "llama": _GROUPED,
+    "qwen2": _GROUPED | {"rope_parameters": _YARN},
+    "qwen3": _GROUPED | {"head_dim": 16},
+    "mistral": _GROUPED,
+    "gpt2": _TEXT | {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": _TEXT,
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "layer_types": _MIXED},
+    "gemma3_text": _GEMMA | {"layer_types": _MIXED},
+    "phi3": _GROUPED | {"partial_rotary_factor": 0.5},
+    "opt": _TEXT | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.15},
+    "olmo2": _GROUPED,
+    "mixtral": _GROUPED | {"num_local_experts": 3},
+    "qwen3_moe": _GROUPED | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "bert": _TEXT,
+    "roberta": _TEXT,
+    "xlm-roberta": _TEXT,
+    "distilbert": _TEXT | {"hidden_dim": 48},
+    "modernbert": _TEXT | {"local_attention": 8, "layer_types": _MIXED, "cls_token_id": EOS, "sep_token_id": EOS},
+    "vit": _WIDTH | {"image_size": 24, "patch_size": 4, "initializer_range": 0.15},
+}
+
+
+def tiny_host(family="llama", auto=AutoModelForCausalLM, **config):
+    torch.manual_seed(0)
+    fields = FAMILIES.get(family, _GROUPED) | config
+    # Eager is the one kernel that applies a soft cap in every Transformers version.
+    kernel = {"attn_implementation": "eager"} if family == "gemma2" else {}
+    return auto.from_config(AutoConfig.for_model(family, **fields), **kernel).eval()
+
+
+def liven(model):
+    """Give the splat layers random weights, a decay near 1 and a read that carries real weight."""
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if ".splat." in name:
+                parameter.add_(0.15 * torch.randn(parameter.shape, generator=generator).to(parameter))
+                parameter.add_(3.0 if name.endswith("gate_bias") else 1.0 if name.endswith("log_temperature") else 0.0)
+    return model
+
+
+def tiny_converted(family="llama", auto=AutoModelForCausalLM, **options):
+    """Three layers, of which the middle one keeps softmax, with a window of 4 and 2 sinks."""
+    options = {"window": 4, "sinks": 2, "softmax_layers": [1], "num_anchors": 8} | options
+    return liven(convert(tiny_host(family, auto), **options))
+
+
+def tiny_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<pad>", "<eos>", "<mask>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<eos>", mask_token="<mask>"
+    )
+
+
+def tokens(*shape, seed=0):
+    return torch.randint(0, PAD, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def cache_of(output):
+    """The cache of a model output as keyword arguments, under the name that this Transformers version uses."""
+    return {name: value for name, value in output.items() if isinstance(value, Cache)}
+
+
+def run_without_package(code, cwd, **environment):
+    """Run Python code in a process that cannot import splat_hf and has an empty module cache. Returns its output."""
+    prelude = "import sys; sys.modules['splat_hf'] = None\n"
+    environment = os.environ | {"HF_MODULES_CACHE": str(Path(cwd) / "modules")} | environment
+    result = subprocess.run(
+        [sys.executable, "-c", prelude + code],
+        cwd=cwd,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result.stdout
