@@ -23,6 +23,8 @@ PRIVATE_FILES = ("training_args.bin", "*.tfevents.*")
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 ABSOLUTE_PATH = re.compile(r"(?<![\w:/.<)\]-])(?:~|[A-Za-z]:)?(?:/[^\s/|`'\"]+)+/(?=[^\s/])")
+# An underscore inside a word is no markup; an @ or :// would become a link.
+MARKUP = re.compile(r"[\\`*\[\]<>|&#!~$@]|:(?=//)|(?<![^\W_])_|_(?![^\W_])")
 LIMITS = (
     "Splat layers keep a fixed-size summary of distant tokens, so exact recall from far back can be weaker than with "
     "softmax attention. Only what is listed on this card was measured. Loading without the `splat_hf` package runs the "
@@ -32,7 +34,7 @@ LIMITS = (
 
 def escape(text: object) -> str:
     """`text` as one line of Markdown that shows as it is written."""
-    return re.sub(r"[\\`*_\[\]<>|&#!~$@]|:(?=//)", lambda match: f"&#{ord(match[0])};", " ".join(str(text).split()))
+    return re.sub(MARKUP, lambda match: f"&#{ord(match[0])};", " ".join(str(text).split()))
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
@@ -49,11 +51,12 @@ def public(value: Any) -> Any:
         return [public(item) for item in value]
     if isinstance(value, str | os.PathLike):
         text = TOKEN.sub("<token>", os.fspath(value))
-        return (PureWindowsPath(text).name or ".") if not isinstance(value, str) or _is_local(text) else text
+        return (PureWindowsPath(text).name or ".") if not isinstance(value, str) or is_local(text) else text
     return value
 
 
-def _is_local(name: str) -> bool:
+def is_local(name: str) -> bool:
+    """Whether `name` is a path on this machine rather than a name on the Hub."""
     return os.path.exists(name) or bool(re.match(r"~?[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]", name))
 
 
@@ -64,7 +67,7 @@ def lineage(source: str | None) -> dict[str, Any]:
     """
     if not source:
         return {}
-    on_hub = not _is_local(source) and bool(HUB_ID.fullmatch(source))
+    on_hub = not is_local(source) and bool(HUB_ID.fullmatch(source))
     found: dict[str, Any] = {"base_model": source} if on_hub else {}
     try:
         readme = Path(source, "README.md")
@@ -130,7 +133,7 @@ def keep_private(folder: str | os.PathLike) -> None:
 
     def clean(settings: dict[str, Any]) -> dict[str, Any]:
         paths = ("_name_or_path", "name_or_path", "base_model_name_or_path")
-        return {key: value for key, value in settings.items() if key not in paths or not _is_local(str(value))}
+        return {key: value for key, value in settings.items() if key not in paths or not is_local(str(value))}
 
     for file in (Path(folder, "config.json"), Path(folder, "tokenizer_config.json")):
         if file.is_file():

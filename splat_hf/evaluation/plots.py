@@ -7,6 +7,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 
+def check_plot_path(path: str | None) -> None:
+    """Refuse an unknown format before any measuring is done."""
+    if path and Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"Cannot draw {path}: the name must end in .png, .svg or .pdf.")
+
+
 def plot_recall(recall: Mapping[str, Mapping[int, Sequence[float]]], depths: Sequence[float], path: str | Path) -> None:
     """One depth × length heat map a model. `recall[name][length]` holds the share of keys found at each depth."""
     figure = Figure(figsize=(1 + 4 * len(recall), 3.6), layout="constrained")

@@ -8,6 +8,7 @@ import torch
 
 from .perplexity import evaluating
 
+ANSWER_TOKENS = 8  # a space and five digits take at most seven
 STATEMENT = "\nNote this down: the vault code is {key}.\n"
 QUESTION = "\nAs noted above, the vault code is"
 
@@ -44,7 +45,7 @@ def passkey_recall(
             output = model.generate(
                 prompt,
                 attention_mask=torch.ones_like(prompt),
-                max_new_tokens=len(encode(f" {key}")) + 2,
+                max_new_tokens=ANSWER_TOKENS,
                 do_sample=False,
                 num_beams=1,
                 repetition_penalty=1.0,  # a checkpoint's own penalty would punish copying the key

@@ -153,7 +153,7 @@ def _quotes_are_text(path: Path, start: int) -> bool:
             return False  # a quoted cell goes on past a tab or a line break
         # A writer that escapes wraps the whole cell, and only when it holds a quote or a comma.
         if not all(QUOTED_CELL.fullmatch(cell) for cell in quoted):
-            following = next(rows, header)
-            return len(following) == len(header)
+            # The exception is a last cell that opens here and closes on the next line, which is then short.
+            return len(next(rows, header)) == len(header)
         plain_quote |= not all('""' in cell or "," in cell for cell in quoted)
     return plain_quote

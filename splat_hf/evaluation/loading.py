@@ -1,0 +1,66 @@
+"""Load a Splat checkpoint, or the softmax model that it is compared with."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer
+
+from ..hub import HUB_ID, is_local
+
+
+def load_config(name: str, **overrides: Any) -> Any:
+    """The config of a folder or Hub model. A mistyped folder is reported as one, without a request to the Hub."""
+    path = Path(name)
+    if path.is_dir() and not (path / "config.json").is_file():
+        adapter = (path / "adapter_config.json").is_file()
+        advice = " It is a LoRA adapter: name the merged model, which `train` writes to its output folder." * adapter
+        raise FileNotFoundError(f"{name} has no config.json, so it is not a model.{advice}")
+    if not path.is_dir() and (is_local(name) or not HUB_ID.fullmatch(name) or ("/" in name and path.parent.is_dir())):
+        raise FileNotFoundError(f"No such model folder: {name}.")
+    return AutoConfig.from_pretrained(name, trust_remote_code=False, **overrides)
+
+
+def load_tokenizer(name: str) -> Any:
+    """A tokenizer that can pad."""
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Given a config but no tokenizer files, Transformers builds a tokenizer that holds special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise FileNotFoundError(f"{name} has no tokenizer. Name one with --tokenizer.")
+    if tokenizer.pad_token is None:
+        if tokenizer.eos_token is None:
+            raise ValueError(f"The tokenizer of {name} has neither a pad nor an end-of-text token.")
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def load_model(auto: Any, name: str, device: str | None = None, dtype: str = "float32") -> Any:
+    """A model for measuring, on `device` or else the accelerator if there is one. Every weight must be in the file."""
+    model, report = auto.from_pretrained(name, config=load_config(name), dtype=dtype, output_loading_info=True)
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise ValueError(f"{name} has no weights for {missing[:3]}, so {auto.__name__} would measure random ones.")
+    return model.to(device or torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
+
+
+def checked_length(config: Any, length: int | None, default: int = 512) -> int:
+    """`length`, or else the default, within the model's table of learned positions if it has one."""
+    text = config.get_text_config()
+    unbounded = text.model_type == "splat" or getattr(text, "rope_parameters", None)
+    limit = None if unbounded else getattr(text, "max_position_embeddings", None)
+    if limit and "roberta" in text.model_type:
+        limit -= text.pad_token_id + 1  # its positions start after the padding index
+    if length is None:
+        return min(default, limit or default)
+    if limit and length > limit:
+        raise ValueError(f"A length of {length} is beyond this model's {limit} learned positions.")
+    if length < 2:
+        raise ValueError(f"A length must be at least 2; got {length}.")
+    return length
+
+
+def is_encoder(config: Any) -> bool:
+    """Whether the model reads in both directions."""
+    host = config.get_text_config()
+    if host.model_type == "splat":
+        return not host.is_causal
+    return type(host) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(host, "is_decoder", False)

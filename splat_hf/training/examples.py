@@ -1,0 +1,167 @@
+"""Turn rows of text into the examples and batches of each task."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import datasets
+import torch
+from transformers import DataCollatorForLanguageModeling, DataCollatorWithPadding, default_data_collator
+
+from ..evaluation.recall import opening_tokens
+from .data import Rows
+
+logger = logging.getLogger(__name__)
+
+IGNORED = -100
+PIECE_CHARACTERS = 4096
+TOKENIZER_BATCH = 64
+SHUFFLE_BUFFER = 1000
+
+Example = dict[str, Any]
+
+
+def token_pieces(rows: Rows, tokenizer: Any) -> Iterator[tuple[list[int], bool]]:
+    """The tokens of `rows` with no special ones, piece by piece, and whether a document ends with each piece.
+
+    A row of a table is one document, and so is a whole .txt file.
+    """
+
+    def texts() -> Iterator[tuple[str, bool]]:
+        for part in rows.parts():
+            if not rows.running_text:
+                yield from ((row["text"], True) for row in part)
+                continue
+            piece = ""
+            for row in part:
+                # Cut before a line that has text, since a run of blank lines may be one token.
+                if len(piece) >= PIECE_CHARACTERS and row["text"].strip():
+                    yield piece, False
+                    piece = ""
+                piece += row["text"]
+            if piece:
+                yield piece, True
+
+    for batch in batched(texts()):
+        encoded = tokenizer([text for text, _ in batch], add_special_tokens=False, verbose=False).input_ids
+        yield from zip(encoded, (ends for _, ends in batch), strict=True)
+
+
+def document_tokens(rows: Rows, tokenizer: Any) -> Iterator[tuple[int, bool]]:
+    """Each token as a causal model reads it, with the marks around documents, and whether a document starts at it."""
+    opening, closing = opening_tokens(tokenizer), [tokenizer.eos_token_id] * (tokenizer.eos_token_id is not None)
+    starts = True
+    for tokens, ends in token_pieces(rows, tokenizer):
+        for token in opening * starts + tokens + closing * ends:
+            yield token, starts
+            starts = False
+        starts = starts or ends
+
+
+def packed_examples(rows: Rows, tokenizer: Any, length: int) -> Iterator[Example]:
+    """Rows of exactly `length` tokens. Position 0 marks where a document starts, so none reads the one before it."""
+    for batch in batched(document_tokens(rows, tokenizer), length):
+        tokens, positions = [token for token, _ in batch], [0]
+        for _, starts in batch[1:]:
+            positions.append(0 if starts else positions[-1] + 1)
+        labels = [token if position else IGNORED for token, position in zip(tokens, positions, strict=True)]
+        padding = length - len(tokens)
+        if any(positions):
+            yield {
+                "input_ids": tokens + [tokenizer.pad_token_id] * padding,
+                "position_ids": positions + list(range(padding)),
+                "labels": labels + [IGNORED] * padding,
+            }
+
+
+def masked_examples(rows: Rows, tokenizer: Any, length: int) -> Iterator[Example]:
+    """Each document in rows of at most `length` tokens, with the tokenizer's marks around every row."""
+    sample = tokenizer("a", return_special_tokens_mask=True)
+    special = sample.special_tokens_mask
+    opening, closing = sample.input_ids[: special.index(0)], sample.input_ids[len(special) - special[::-1].index(0) :]
+    room = length - len(opening) - len(closing)
+    if room < 1:
+        raise ValueError(f"max_length {length} leaves no room for text.")
+    waiting: list[int] = []
+    for tokens, ends in token_pieces(rows, tokenizer):
+        waiting += tokens
+        ready = len(waiting) if ends else len(waiting) // room * room
+        for start in range(0, ready, room):
+            yield {"input_ids": opening + waiting[start : start + room] + closing}
+        waiting = waiting[ready:]
+
+
+def labelled_examples(rows: Rows, tokenizer: Any, length: int, label2id: Mapping[str, int] | None) -> Iterator[Example]:
+    """One example a row. `label2id` is None for regression."""
+    classes = {name.casefold(): index for name, index in (label2id or {}).items()}
+    if not any(name.lstrip("+-").isdigit() for name in classes):  # named classes may also be given by index
+        classes |= {str(index): index for index in classes.values()}
+    full = 0
+    for batch in batched(rows):
+        texts = [(row["text"], row["text_pair"]) if "text_pair" in row else row["text"] for row in batch]
+        if "text_pair" in batch[0] and not tokenizer.num_special_tokens_to_add(pair=True):
+            # This tokenizer would run the two texts together.
+            texts = [(f"{first}\n", second) for first, second in texts]
+        encoded = tokenizer(texts, truncation=True, max_length=length)
+        for index, row in enumerate(batch):
+            if label2id and row["label"].casefold() not in classes:
+                raise ValueError(f"{rows.source} has the label {row['label']!r}; the model knows {list(label2id)}.")
+            full += len(encoded.input_ids[index]) == length
+            label = classes[row["label"].casefold()] if label2id else row["label"]
+            yield {name: values[index] for name, values in encoded.items()} | {"labels": label}
+    if full:
+        logger.warning("%s: %d row(s) reach max_length %d; text beyond it is cut off.", rows.source, full, length)
+
+
+def build_dataset(examples: Callable[..., Iterator[Example]], *arguments: Any, stream_seed: int | None = None) -> Any:
+    """`examples(*arguments)` as a dataset on disk or, given `stream_seed`, as an endless shuffled stream.
+
+    Trainer resumes a stream by skipping the batches it has seen, which is right only if the stream never restarts.
+    """
+    settings = {"examples": examples, "arguments": arguments}
+    if stream_seed is not None:
+        stream = datasets.IterableDataset.from_generator(_generate, gen_kwargs=settings)
+        return stream.shuffle(seed=stream_seed, buffer_size=SHUFFLE_BUFFER).repeat(None)
+    try:
+        return datasets.Dataset.from_generator(_generate, gen_kwargs=settings)
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise error.__cause__ or error from None
+
+
+def build_collator(task: str, tokenizer: Any, mlm_probability: float = 0.15) -> Callable[[list[Example]], Any]:
+    """The function that makes a batch of this task's examples."""
+    if task == "causal_lm":
+        return default_data_collator
+    if task == "masked_lm":
+        return _MaskingCollator(tokenizer, mlm_probability=mlm_probability)
+    return DataCollatorWithPadding(tokenizer)
+
+
+class _MaskingCollator(DataCollatorForLanguageModeling):
+    def torch_call(self, examples: list[Example]) -> Any:
+        # Trainer restores the random state only after it has fetched a resumed run's first batches, so masks drawn
+        # from that state would differ from an unbroken run's. The batch's own tokens seed them instead.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(hash(tuple(tuple(example["input_ids"]) for example in examples)))
+            for _ in range(100):  # a short batch may draw no masked token, and the mean loss over none is NaN
+                batch = super().torch_call(examples)
+                if (batch["labels"] != IGNORED).any():
+                    break
+        return batch
+
+
+def _generate(examples: Callable[..., Iterator[Example]], arguments: tuple[Any, ...]) -> Iterator[Example]:
+    found = False
+    for example in examples(*arguments):
+        found = True
+        yield example
+    if not found:
+        raise ValueError("The data holds too little text for one example.")
+
+
+def batched(items: Iterable[Any], size: int = TOKENIZER_BATCH) -> Iterator[list[Any]]:
+    """Lists of `size` items; the last may be shorter."""
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch

@@ -1,0 +1,122 @@
+"""Build the model that a recipe trains, and choose which of its weights learn."""
+
+import logging
+import re
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ..configuration import SplatConfig
+from ..evaluation.health import splat_modules
+from ..evaluation.loading import is_encoder, load_config
+from .arguments import Recipe, read_mapping
+
+logger = logging.getLogger(__name__)
+
+AUTO_CLASSES = {
+    "causal_lm": "AutoModelForCausalLM",
+    "masked_lm": "AutoModelForMaskedLM",
+    "classification": "AutoModelForSequenceClassification",
+    "regression": "AutoModelForSequenceClassification",
+}
+
+
+def build_config(recipe: Recipe, tokenizer: Any, classes: list[str] | None) -> Any:
+    """The checkpoint's config, or a new native one, with the labels of the task."""
+    if recipe.model is not None:
+        config = load_config(recipe.model)
+    else:
+        given = recipe.config if isinstance(recipe.config, dict) else read_mapping(str(recipe.config))
+        # YAML reads 1e-5 as a string.
+        given = {key: float(v) if re.fullmatch(r"\d+e-?\d+", str(v)) else v for key, v in given.items()}
+        tokens = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("pad", "bos", "eos")}
+        config = SplatConfig(**{"vocab_size": len(tokenizer), "is_causal": recipe.task == "causal_lm"} | tokens | given)
+    if len(tokenizer) > config.vocab_size:
+        raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, but the model embeds only {config.vocab_size}.")
+    if recipe.task == "causal_lm" and is_encoder(config):
+        raise ValueError("This model reads in both directions, so it would see its targets. Use --task masked_lm.")
+    if recipe.labelled:
+        config.pad_token_id = tokenizer.pad_token_id  # a decoder classifies from the last token that is not this one
+        config.problem_type = "single_label_classification" if classes else "regression"
+        names = _with_known_order(classes, config) if classes else ["score"]
+        config.id2label = dict(enumerate(names))
+        config.label2id = {name: index for index, name in enumerate(names)}
+    return config
+
+
+def _with_known_order(classes: list[str], config: Any) -> list[str]:
+    """The checkpoint's own classes if the data uses them, by name or index, so that its trained head still fits."""
+    known = [config.id2label[index] for index in sorted(config.id2label)]
+    wanted = {name.casefold() for name in classes}
+    by_index = wanted == {str(index) for index in range(len(known))} and not known[0].startswith("LABEL_")
+    names = known if by_index or wanted <= {name.casefold() for name in known} else classes
+    if len(names) < 2:
+        raise ValueError(f"Classification needs at least two classes; the data has only {classes}.")
+    return names
+
+
+def build_model(recipe: Recipe, config: Any, weights: str | None = None) -> Any:
+    """The model, with only what `recipe.tune` names left trainable. `weights` is a checkpoint of the same run."""
+    auto = getattr(transformers, AUTO_CLASSES[recipe.task])
+    if recipe.model is None and weights is None:
+        return auto.from_config(config, dtype=recipe.dtype)
+    # Trainer's own resume ignores the key renames of hosts such as GPT-NeoX, so the weights are loaded here.
+    source = weights if weights and recipe.tune != "lora" else recipe.model
+    model, report = _load(auto, source, config, recipe)
+    if "score.weight" in _new_weights(report):
+        # A decoder's last states can have a norm in the hundreds, so a random head starts out confidently wrong.
+        nn.init.zeros_(model.score.weight)
+    if recipe.tune == "full":
+        return model
+    if recipe.tune == "lora":
+        return _with_lora(model, recipe, _new_weights(report))
+    if not list(splat_modules(model)):
+        raise ValueError(f"--tune splat needs splat layers, and {recipe.model} has none. Run `splat-hf convert` first.")
+    if source != recipe.model:
+        report = _load(auto, recipe.model, config, recipe)[1]
+    new = _new_weights(report)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(name in new or (bool(recipe.labelled) and _in_head(model, name)))
+    for _, layer in splat_modules(model):
+        layer.requires_grad_(True)
+    return model
+
+
+def _load(auto: Any, source: str | None, config: Any, recipe: Recipe) -> tuple[Any, dict[str, Any]]:
+    resized = bool(recipe.labelled)  # the head may have had other classes
+    return auto.from_pretrained(
+        source, config=config, dtype=recipe.dtype, ignore_mismatched_sizes=resized, output_loading_info=True
+    )
+
+
+def _new_weights(report: dict[str, Any]) -> set[str]:
+    return {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+
+
+def _in_head(model: Any, name: str) -> bool:
+    return not name.startswith(f"{model.base_model_prefix}.")
+
+
+def _with_lora(model: Any, recipe: Recipe, new: set[str]) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    # New weights, a classifier and the attached splat parameters are small, and learn in full.
+    heads = {name for name, _ in model.named_parameters() if recipe.labelled and _in_head(model, name)}
+    in_full = {name.rpartition(".")[0] for name in new | heads} - {""}
+    in_full |= {"splat" for name, _ in splat_modules(model) if name.endswith(".splat")}
+    linear = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and any(part.isdigit() for part in name.split("."))
+    }
+    settings = LoraConfig(
+        r=recipe.lora_rank,
+        lora_alpha=recipe.lora_alpha,
+        target_modules=recipe.lora_targets or list(linear),
+        modules_to_save=sorted(in_full) or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+        task_type="CAUSAL_LM" if recipe.task == "causal_lm" else None,
+    )
+    return get_peft_model(model, settings)

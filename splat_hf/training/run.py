@@ -1,0 +1,228 @@
+"""One training run, from a recipe to a saved and perhaps published model, on the stock `Trainer`."""
+
+import json
+import logging
+import math
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi
+from transformers import Trainer, TrainingArguments, set_seed
+
+from ..evaluation.loading import checked_length, load_config, load_tokenizer
+from ..evaluation.metrics import task_metrics
+from ..hub import UPLOADED_ID, public
+from .arguments import Recipe, parse_arguments
+from .callbacks import HealthCallback
+from .card import escape, table, write_card
+from .data import Rows, class_names
+from .examples import build_collator, build_dataset, labelled_examples, masked_examples, packed_examples
+from .models import build_config, build_model
+from .optimizers import AddressWarmup, splat_optimizer
+
+logger = logging.getLogger(__name__)
+
+
+def train(argv: Sequence[str]) -> dict[str, float]:
+    """Run `splat-hf train` with these arguments, and return what it measured."""
+    recipe, args, chosen = parse_arguments(argv)
+    checkpoint = _checkpoint_to_resume(recipe, args)
+    if args.push_to_hub and args.hub_strategy != "end":
+        raise ValueError("--push_to_hub uploads the finished model only. Leave --hub_strategy at `end`.")
+    # Trainer would upload all of output_dir, and pickle the token into every checkpoint.
+    hub, pushing = HfApi(token=args.hub_token), args.push_to_hub
+    args.push_to_hub, args.hub_token = False, None
+
+    trainer = build_trainer(recipe, args, checkpoint)
+    repo_id = None
+    if pushing and args.should_save:  # before training, so that a bad token costs seconds
+        name = args.hub_model_id or Path(args.output_dir).resolve().name
+        repo_id = hub.create_repo(name, private=args.hub_private_repo, exist_ok=True).repo_id
+        if args.hub_revision:
+            hub.create_branch(repo_id, branch=args.hub_revision, exist_ok=True)
+
+    results = {"train_loss": trainer.train(resume_from_checkpoint=checkpoint).training_loss}
+    model = _finished_model(trainer, recipe)
+    if trainer.eval_dataset is not None:
+        scores = trainer.evaluate()
+        results |= {key: value for key, value in scores.items() if not key.endswith(("runtime", "second", "epoch"))}
+        if recipe.task == "causal_lm" and not args.label_smoothing_factor:
+            results["eval_perplexity"] = math.exp(min(results["eval_loss"], 700))
+    if args.should_save:
+        _publish(trainer, model, recipe, chosen, results, hub, repo_id)
+    trainer.accelerator.wait_for_everyone()
+    return results
+
+
+def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | None = None) -> Trainer:
+    """A stock `Trainer` with the recipe's model, data, optimiser and callbacks."""
+    if recipe.streaming and args.max_steps <= 0:
+        raise ValueError("--streaming needs --max_steps, since a stream has no known length.")
+    rows = _rows(recipe, recipe.data, recipe.split)
+    held_out = None
+    if recipe.eval_data or recipe.eval_split:
+        held_out = _rows(recipe, recipe.eval_data or recipe.data, recipe.eval_split or "validation")
+        if held_out.stamps and held_out.stamps == rows.stamps and not recipe.eval_data:
+            raise ValueError(f"{recipe.data} has no separate split {recipe.eval_split!r}. Give --eval_data.")
+    elif args.eval_strategy != "no":
+        raise ValueError("--eval_strategy needs --eval_data or --eval_split.")
+    if recipe.model:
+        load_config(recipe.model)  # a mistyped folder is a missing model, not a missing tokenizer
+    tokenizer = load_tokenizer(str(recipe.tokenizer or recipe.model))
+    config = build_config(recipe, tokenizer, class_names(rows) if recipe.task == "classification" else None)
+    collator = build_collator(recipe.task, tokenizer, recipe.mlm_probability)
+
+    settings: tuple[Any, ...] = (tokenizer, checked_length(config, recipe.max_length))
+    examples: Any = packed_examples if recipe.task == "causal_lm" else masked_examples
+    if recipe.labelled:
+        examples, settings = labelled_examples, (*settings, config.label2id if recipe.labelled == "class" else None)
+    seed = args.seed if args.data_seed is None else args.data_seed
+    with args.main_process_first(desc="tokenising"):
+        train_set = build_dataset(examples, rows, *settings, stream_seed=seed if recipe.streaming else None)
+        eval_set = held_out and build_dataset(examples, held_out, *settings)
+
+    set_seed(args.seed)
+    model = build_model(recipe, config, checkpoint)
+    args.dataloader_pin_memory = args.dataloader_pin_memory and args.device.type != "cpu"
+    args.label_names = ["labels"]
+    args.remove_unused_columns = False  # a wrapper's signature may not list position_ids, which mark the documents
+    args.prediction_loss_only = args.prediction_loss_only or not recipe.labelled
+    args.accelerator_config.dispatch_batches = False  # batches of different lengths cannot be joined and split again
+    trainer = Trainer(
+        model=model,
+        args=args,
+        train_dataset=train_set,
+        eval_dataset=eval_set,
+        data_collator=collator,
+        processing_class=tokenizer,
+        compute_metrics=_compute_metrics if recipe.labelled else None,
+        preprocess_logits_for_metrics=lambda outputs, _: outputs[0] if isinstance(outputs, tuple) else outputs,
+        optimizer_cls_and_kwargs=splat_optimizer(model, args, recipe.address_learning_rate, recipe.muon),
+    )
+    if recipe.task != "causal_lm":
+        # These heads take **kwargs but return a plain mean. Trainer would take it for a share of the global batch,
+        # and the gradient would grow with the number of ranks and of accumulation steps.
+        trainer.model_accepts_loss_kwargs = False
+    trainer.add_callback(HealthCallback(trainer, recipe.health_steps))
+    if recipe.address_warmup_steps:
+        trainer.add_callback(AddressWarmup(recipe.address_warmup_steps, recipe.address_warmup_factor))
+    return trainer
+
+
+def _rows(recipe: Recipe, source: str | None, split: str | None) -> Rows:
+    return Rows(
+        str(source),
+        column=recipe.text_column,
+        pair_column=recipe.pair_column,
+        label_column=recipe.label_column,
+        labelled=recipe.labelled,
+        split=split,
+        streaming=recipe.streaming,
+    )
+
+
+def _compute_metrics(prediction: Any) -> dict[str, float]:
+    return task_metrics(prediction.predictions, prediction.label_ids)
+
+
+def _checkpoint_to_resume(recipe: Recipe, args: TrainingArguments) -> str | None:
+    """The checkpoint that `--resume_from_checkpoint` names. Refuses a run that would overwrite other work."""
+    folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
+    if recipe.model and folder.resolve() == Path(recipe.model).resolve():
+        raise ValueError("--output_dir is the folder of --model, which training would overwrite. Choose another.")
+    steps = [path for path in folder.glob("checkpoint-*") if path.name.rpartition("-")[2].isdigit()]
+    if wanted is True or str(wanted).lower() in ("last", "true"):
+        complete = [path for path in steps if _is_complete(path)]
+        if complete:
+            return str(max(complete, key=lambda path: int(path.name.rpartition("-")[2])))
+        if all(path in steps or path.name == "runs" for path in folder.glob("*")):
+            logger.warning("%s has no complete checkpoint, so training starts from the beginning.", folder)
+            return None
+        raise FileExistsError(f"{folder} has other files but no checkpoint to resume. Choose another --output_dir.")
+    if wanted and not _is_complete(Path(wanted)):
+        raise FileNotFoundError(f"{wanted} is not a complete checkpoint. Use `--resume_from_checkpoint last`.")
+    if any(folder.glob("*")) and not (wanted and steps):
+        raise FileExistsError(f"{folder} is not empty. Choose another, or add `--resume_from_checkpoint last`.")
+    return wanted or None
+
+
+def _is_complete(checkpoint: Path) -> bool:
+    """Trainer writes its state last, so a run killed while saving leaves none, or half of one."""
+    try:
+        json.loads((checkpoint / "trainer_state.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _finished_model(trainer: Trainer, recipe: Recipe) -> Any:
+    """The trained model in one piece. Every rank must call this, as it may gather shards."""
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=True, keep_torch_compile=False)
+    best = trainer.state.best_model_checkpoint if trainer.args.load_best_model_at_end else None
+    if trainer.is_fsdp_enabled:
+        weights = trainer.accelerator.get_state_dict(trainer.model)
+        if trainer.args.should_save:
+            model = build_model(recipe, model.config)
+            model.load_state_dict(weights)
+    elif best and recipe.tune != "lora":  # as on resume, Trainer has missed any renamed keys
+        model.load_state_dict(build_model(recipe, model.config, best).state_dict())
+    return model
+
+
+def _publish(
+    trainer: Trainer,
+    model: Any,
+    recipe: Recipe,
+    chosen: Mapping[str, Any],
+    results: dict[str, float],
+    hub: HfApi,
+    repo_id: str | None,
+) -> None:
+    """Save the model with its tokenizer and card, then upload those files and no others."""
+    folder = Path(trainer.args.output_dir)
+    if recipe.tune == "lora":
+        model.save_pretrained(folder / "adapter")
+        model = model.merge_and_unload()
+    model.config.use_cache = True  # Trainer turns it off
+    history = [entry for entry in trainer.state.log_history if "health/effective_rank" in entry]
+    measured = results | {key: value for key, value in history[-1].items() if key.startswith("health/")}
+    note = f"After {trainer.state.global_step} steps. `health/` rows are measured on the first training rows."
+    if trainer.eval_dataset is None:
+        note += " Nothing was measured on held-out data."
+    else:
+        note += f" `eval_` rows are measured on {escape(public(recipe.eval_data or recipe.data))}."
+    rows = [(name, f"{value:.4g}") for name, value in measured.items()]
+    private = ("output_dir", "resume_from_checkpoint", "run_name", "push_to_hub")
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
+        model.save_pretrained(staging)
+        trainer.processing_class.save_pretrained(staging)
+        write_card(
+            staging,
+            base_model=recipe.model,
+            recipe={name: value for name, value in chosen.items() if name not in private},
+            sections={"Results": f"{note}\n\n{table(['Measure', 'Value'], rows)}"},
+            model=model,
+        )
+        Path(staging, "results.json").write_text(json.dumps(measured, indent=2) + "\n", encoding="utf-8")
+        readme = Path(staging, "README.md")
+        text = readme.read_text(encoding="utf-8")
+        readme.write_text(text.replace(UPLOADED_ID, repo_id or UPLOADED_ID), encoding="utf-8")
+        names = [file.name for file in Path(staging).iterdir()]
+        patterns = [f"{name}/*" if Path(staging, name).is_dir() else name for name in names]
+        for name in names:
+            if (folder / name).is_dir():
+                shutil.rmtree(folder / name)
+            Path(staging, name).replace(folder / name)
+    print(f"Saved the model to {folder}")
+    if repo_id:
+        hub.upload_folder(
+            repo_id=repo_id,
+            folder_path=folder,
+            allow_patterns=patterns,
+            revision=trainer.args.hub_revision,
+            commit_message="Upload the trained model",
+        )
+        print(f"Uploaded it as {repo_id}")
