@@ -16,6 +16,7 @@ logger = logging.get_logger(__name__)
 
 GENERATED = "<!-- Written by splat-hf, and replaced with the weights. Delete this line to keep your edits. -->"
 STOCK_CARD = "This model card has been automatically generated"
+TAG = "splat-attention"
 UPLOADED_ID = "REPO_ID_OR_FOLDER"
 # Trainer pickles its arguments, with output_dir and hub_token, beside the weights, and TensorBoard logs repeat them.
 # The Hub leaves out of a commit whatever the .gitignore in it names.
@@ -95,7 +96,7 @@ def render_card(
     head = next((match[0] for name in names if (match := re.search(r"For[A-Z][A-Za-z]+$", name))), "")
     auto = "AutoModel" + (head or ("ForCausalLM" if model.can_generate() else ""))
     processor = "AutoImageProcessor" if "Image" in head else "AutoTokenizer"
-    metadata = ModelCardData(library_name="transformers", tags=["splat-attention"] if is_splat else None, **origin)
+    metadata = ModelCardData(library_name="transformers", tags=[TAG] if is_splat else None, **origin)
 
     def shown(value: Any) -> str:
         return escape(", ".join(map(str, value)) if isinstance(value, list) else value)
@@ -160,8 +161,8 @@ class SplatHubMixin:
         existing = readme.read_text(encoding="utf-8") if readme.exists() else STOCK_CARD
         if GENERATED in existing or STOCK_CARD in existing:
             card = ModelCard(_card_of_same_weights(source, folder) or render_card(self, source, {}, {}))
-            if tags := [*(card.data.tags or []), *(ModelCard(existing).data.tags or [] if readme.exists() else [])]:
-                card.data.tags = list(dict.fromkeys(tags))
+            asked = ModelCard(existing).data.tags if readme.exists() else None  # from push_to_hub(tags=...)
+            card.data.tags = list(dict.fromkeys([*(card.data.tags or []), TAG, *(asked or [])]))
             readme.write_text(str(card).replace(UPLOADED_ID, repo_id), encoding="utf-8")
         keep_private(folder)
         return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)  # type: ignore[misc]

@@ -1,0 +1,48 @@
+"""Publish a model in each supported way to the Hub that HF_ENDPOINT names, and record each one's logits."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from workflow import QUIET, run
+
+assert os.environ["HF_ENDPOINT"].startswith("http://127.0.0.1:")
+source, data, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+token, tokens, logits = os.environ["HF_TOKEN"], torch.arange(3, 43)[None], {}
+
+
+def record(name, model):
+    logits[str(name)] = model.eval()(tokens).logits.detach()
+
+
+def load(name):
+    return AutoModelForCausalLM.from_pretrained(name)
+
+
+model = load(source)
+model.push_to_hub("user/model", tags=["mine"])
+record("user/model", model)
+
+args = TrainingArguments(folder / "stock", **QUIET, max_steps=2, hub_model_id="user/stock", hub_token=token)
+rows = [{"input_ids": tokens[0], "labels": tokens[0]}]
+trainer = Trainer(model, args, train_dataset=rows, processing_class=AutoTokenizer.from_pretrained(source))
+trainer.train()
+trainer.push_to_hub()
+record("user/stock", model)
+record(folder / "stock" / "checkpoint-2", model)
+
+for tune in ("full", "lora"):
+    publish = {"push_to_hub": True, "hub_model_id": f"user/{tune}", "hub_token": token}
+    run(
+        folder / tune, model="user/model" if tune == "full" else source, data=data, eval_data=data, tune=tune, **publish
+    )
+    record(f"user/{tune}", load(folder / tune))
+
+model = load(folder / "full")
+model.push_to_hub("user/same-weights")
+model.get_input_embeddings().weight.data += 1
+model.push_to_hub("user/other-weights")
+model.push_to_hub("user/own-card")
+torch.save(logits, folder / "logits.pt")

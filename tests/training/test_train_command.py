@@ -1,0 +1,163 @@
+import json
+import shutil
+import signal
+
+import pytest
+import torch
+from tiny import tiny_host, tiny_tokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
+from workflow import QUIET, ROOT, SMALL, changed, flags, largest_difference, python, run, weights
+
+from splat_hf.cli import main
+from splat_hf.training.arguments import parse_arguments
+
+RECIPES = ROOT / "examples" / "recipes"
+NATIVE = '{"hidden_size": 32, "num_hidden_layers": 2}'
+
+
+def test_flags_win_over_a_recipe_whose_values_are_converted(tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("model: m\ndata: d\nlearning-rate: 1e-3\nmax_steps: 7\nsave_strategy: no\nmuon: yes\nseed: 1\n")
+    ours, theirs, chosen = parse_arguments([str(recipe), *flags(**QUIET, output_dir=tmp_path, seed=42, muon=False)])
+    assert (theirs.learning_rate, theirs.max_steps, theirs.save_strategy) == (1e-3, 7, "no")
+    assert (theirs.seed, ours.muon, chosen["max_steps"]) == (42, False, 7)
+    recipe.write_text("lerning_rate: 1\n")
+    with pytest.raises(ValueError, match="Did you mean 'learning_rate'"):
+        parse_arguments([str(recipe)])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": None}, "either --model"),
+        ({"model": "./nowhere"}, "No such model folder"),
+        ({"data": "nowhere.txt"}, "No such file"),
+        ({"lora_rank": 4}, "lora_rank does nothing without --tune lora"),
+        ({"streaming": True, "max_steps": -1}, "--streaming needs --max_steps"),
+        ({"eval_split": "test"}, "no separate split"),
+        ({"muon": True, "optim": "sgd"}, "muon pairs with AdamW"),
+        ({"push_to_hub": True, "hub_strategy": "every_save"}, "finished model only"),
+        ({"resume_from_checkpoint": "nowhere"}, "not a complete checkpoint"),
+    ],
+)
+def test_a_bad_option_ends_in_one_line(files, tmp_path, capsys, options, message):
+    with pytest.raises(SystemExit):
+        main(["train", *flags(**SMALL | {"model": files.llama, "data": files.text} | options, output_dir=tmp_path)])
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_run_never_overwrites_other_work(files, tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    for resume in (None, "last"):
+        with pytest.raises(FileExistsError):
+            run(tmp_path, model=files.llama, data=files.text, resume_from_checkpoint=resume)
+    with pytest.raises(ValueError, match="would overwrite"):
+        run(files.llama, model=files.llama, data=files.text)
+
+
+def test_the_causal_recipe_lowers_perplexity_and_saves_no_pickle(files, tmp_path):
+    data = {"data": files.documents, "eval_data": files.documents, "gradient_accumulation_steps": 1}
+    results = run(tmp_path, RECIPES / "causal_lm.yaml", model=files.llama, **data, max_steps=12, learning_rate=1e-2)
+    assert results["eval_perplexity"] < 100  # of 259 tokens
+    assert changed(files.llama, tmp_path) == weights(tmp_path).keys()
+    assert not [*tmp_path.glob("*.bin"), *tmp_path.glob("*.pt")]
+    assert AutoConfig.from_pretrained(tmp_path).use_cache
+
+
+def test_the_splat_recipe_changes_the_splat_layers_alone(files, tmp_path):
+    run(tmp_path, RECIPES / "splat_only.yaml", model=files.llama, data=files.text, max_steps=3)
+    assert changed(files.llama, tmp_path) == {name for name in weights(tmp_path) if ".splat." in name} != set()
+
+
+def test_the_lora_recipe_saves_a_merged_model_that_equals_its_adapter(files, tmp_path):
+    from peft import PeftModel
+
+    run(tmp_path, RECIPES / "lora.yaml", model=files.llama, data=files.documents, max_steps=3, learning_rate=1e-2)
+    assert changed(files.llama, tmp_path) == {
+        name for name in weights(tmp_path) if ".splat." in name or "_proj" in name
+    }
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(files.llama), tmp_path / "adapter")
+    tokens = torch.arange(3, 43)[None]
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(merged(tokens).logits, adapted(input_ids=tokens).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_native_models_train_from_a_config_and_then_from_their_checkpoint(files, tmp_path):
+    scratch = {"config": NATIVE, "tokenizer": files.llama, "data": files.text, "eval_data": files.text}
+    scratch |= {"max_steps": 10, "learning_rate": 1e-2}
+    assert run(tmp_path / "decoder", RECIPES / "pretrain.yaml", **scratch)["eval_loss"] < 5  # from ln 259 = 5.56
+    assert run(tmp_path / "encoder", RECIPES / "masked_lm.yaml", **scratch)["eval_loss"] < 5
+    scores = {"model": tmp_path / "encoder", "data": files.scores, "eval_data": files.scores}
+    assert -1 <= run(tmp_path / "scores", RECIPES / "regression.yaml", **scores, tune="lora")["eval_spearman"] <= 1
+    assert AutoConfig.from_pretrained(tmp_path / "scores").num_labels == 1
+    with pytest.raises(ValueError, match="would see its targets"):
+        run(tmp_path / "wrong", model=tmp_path / "encoder", data=files.text)
+
+
+@pytest.mark.parametrize("tune", ["softmax", "full", "splat", "lora"])
+def test_a_decoder_learns_string_labels_and_eval_agrees(files, tmp_path, capsys, tune):
+    model = files.llama
+    if tune == "softmax":
+        model, tune = tmp_path / "teacher", "full"
+        tiny_host("llama").save_pretrained(model)
+        tiny_tokenizer().save_pretrained(model)
+    data = {"data": files.classes, "eval_data": files.classes, "max_length": 40, "per_device_train_batch_size": 8}
+    data |= {"max_steps": 20, "learning_rate": 1e-2, "tune": tune}
+    results = run(tmp_path / "out", RECIPES / "classification.yaml", model=model, **data)
+    assert results["eval_accuracy"] > 0.8
+    assert AutoConfig.from_pretrained(tmp_path / "out").id2label == {0: "negative", 1: "positive"}
+    capsys.readouterr()
+    main(["eval", str(tmp_path / "out"), "--data", str(files.classes), "--json"])
+    assert json.loads(capsys.readouterr().out)["model"]["accuracy"] == results["eval_accuracy"]
+
+
+@pytest.mark.parametrize("task", ["causal_lm", "classification"])
+def test_accumulating_two_batches_equals_one_of_twice_the_size(files, tmp_path, task):
+    common = {"model": files.llama, "task": task, "data": files.classes, "optim": "sgd", "max_grad_norm": 0}
+    common |= {"learning_rate": 0.05}
+    run(tmp_path / "one", **common, per_device_train_batch_size=8)
+    run(tmp_path / "two", **common, per_device_train_batch_size=4, gradient_accumulation_steps=2)
+    assert largest_difference(tmp_path / "one", tmp_path / "two") < 1e-5
+
+
+KILL_WHILE_SAVING = """
+import os, signal, sys
+from transformers import Trainer
+from splat_hf.cli import main
+
+save = Trainer._save_rng_state
+Trainer._save_rng_state = lambda self, to: os.kill(os.getpid(), signal.SIGKILL) if to.endswith("-4") else save(self, to)
+main(["train", *sys.argv[1:]])
+"""
+
+
+def test_a_run_killed_while_saving_resumes_to_the_same_weights(files, tmp_path):
+    # GPT-NeoX renames a key on saving; the warm-up and Muon each carry something across the break.
+    options = {"model": files.gpt_neox, "data": files.documents, "max_steps": 6, "save_steps": 2}
+    options |= {"muon": True, "address_warmup_steps": 5}
+    killed = python("-c", KILL_WHILE_SAVING, *flags(**SMALL | options, output_dir=tmp_path / "broken"), check=False)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert (tmp_path / "broken" / "checkpoint-4").is_dir()
+    kept = (tmp_path / "broken" / "checkpoint-2" / "model.safetensors").stat().st_mtime_ns
+    run(tmp_path / "broken", **options, resume_from_checkpoint="last")
+    run(tmp_path / "whole", **options)
+    assert (tmp_path / "broken" / "checkpoint-2" / "model.safetensors").stat().st_mtime_ns == kept
+    assert largest_difference(tmp_path / "broken", tmp_path / "whole") == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"streaming": True, "per_device_train_batch_size": 32, "max_length": 40},  # past the end of the file
+        {"tune": "lora"},
+        {"tune": "splat", "task": "classification"},
+        {"task": "masked_lm", "model": None, "config": NATIVE},
+    ],
+    ids=["stream", "lora", "splat", "masked"],
+)
+def test_resuming_equals_an_unbroken_run(files, tmp_path, options):
+    common = {"model": files.llama, "tokenizer": files.llama, "data": files.classes, "max_steps": 5, "save_steps": 3}
+    run(tmp_path / "whole", **common | options)
+    shutil.copytree(tmp_path / "whole" / "checkpoint-3", tmp_path / "resumed" / "checkpoint-3")
+    run(tmp_path / "resumed", **common | options, resume_from_checkpoint="last")
+    assert largest_difference(tmp_path / "whole", tmp_path / "resumed") == 0
