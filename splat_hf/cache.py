@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, StaticCache
 
 State = dict[str, Tensor]
 Run = Callable[[State | None, int], tuple[Tensor, State]]
@@ -18,8 +18,8 @@ class SplatCacheLayer(CacheLayerMixin):
     state before it and the function that advanced it, and `crop` runs that function again on the accepted tokens.
 
     Args:
-        static_length: the length of the static cache that this layer sits in, if it sits in one. The token count is
-            then a tensor and the state keeps its addresses, so that a compiled decode step can be reused.
+        static_length: the length of the static cache that this layer sits in, if it sits in one (-1: no limit). The
+            token count is then a tensor and the state keeps its addresses, so that a compiled step can be reused.
     """
 
     is_sliding = False
@@ -141,7 +141,7 @@ def state_layer(cache: Cache, index: int) -> SplatCacheLayer:
             raise ValueError(f"Layer {index} of this cache was filled by a softmax layer. Start from an empty cache.")
         lengths = [layer.max_cache_len for layer in layers if hasattr(layer, "max_cache_len")]
         lengths += [layer.static_length for layer in layers if getattr(layer, "static_length", None)]
-        layers[index] = SplatCacheLayer(max(lengths, default=None))
+        layers[index] = SplatCacheLayer(max(lengths, default=-1 if isinstance(cache, StaticCache) else None))
     return layers[index]
 
 

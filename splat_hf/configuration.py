@@ -130,6 +130,11 @@ class SplatConfig(PreTrainedConfig):
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         return self.__dict__.get("backbone_config") or self
 
+    def validate(self) -> None:
+        """Transformers' own version would skip the override below."""
+        for validator in PreTrainedConfig.__class_validators__:
+            getattr(self, validator.__name__)()
+
     def validate_layer_type(self) -> None:
         """Transformers does not know all of our layer types. `check` covers them."""
 
