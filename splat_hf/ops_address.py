@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from .ops_precision import NEGLIGIBLE, cast, matmul_dtype, no_autocast, state_dtype
+from .ops_triton import fused_code, use_triton_address
 
 _SHORTEST = 1e-12
 
@@ -78,6 +79,8 @@ def _is_sharp(temperature: float | Tensor) -> bool:
 
 
 def _code(x: Tensor, anchors: Tensor, temperature: float | Tensor, token_major: bool) -> Tensor:
+    if use_triton_address(x, anchors):
+        return fused_code(x, scaled_anchors(anchors, temperature), token_major)
     scaled = cast(scaled_anchors(anchors, temperature), matmul_dtype(x))
     with no_autocast(x):
         if torch.is_grad_enabled() and (x.requires_grad or scaled.requires_grad):

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad, threshold
 
 from .ops_precision import NEGLIGIBLE, matmul_dtype, no_autocast, span_length, state_dtype
+from .ops_triton import fused_step, use_triton
 
 # A log-decay that forgets everything. Unlike -inf, it can be multiplied by a zero mask.
 FORGET = -1e4
@@ -293,6 +294,8 @@ def scan_step(
     state = _first_state(key, value, state)
     batch, heads, width, _ = state.shape
     in_place = may_overwrite(state)
+    if in_place and use_triton(state):
+        return fused_step(query, key, value, log_decay, starts, state)
     state = step_decay(state, log_decay, starts, in_place)
     write = key.to(state.dtype).mT, pad(value.to(state.dtype), (0, 1), value=1.0)
     state = state.addcmul_(*write) if in_place else state.addcmul(*write)
