@@ -183,14 +183,13 @@ class SplatAttention(CodebookLayer):
         by_token = starts is not None or sum(span.x.shape[1] for span in spans) <= cells
         values = [self._values(span.x) for span in spans] if by_token else None
         groups = self._groups()
-        totals = None
+        totals: list[Tensor] = []
         for group in groups:
             if len(groups) > 1 and torch.is_grad_enabled():
                 parts = checkpoint(self._read_group, spans, values, starts, group, use_reentrant=False)
             else:
                 parts = self._read_group(spans, values, starts, group)
-            totals = parts if totals is None else [total + part for total, part in zip(totals, parts, strict=True)]
-        assert totals is not None
+            totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
         return list(zip(totals[::2], totals[1::2], strict=True))
 
     def _read_group(
@@ -209,12 +208,14 @@ class SplatAttention(CodebookLayer):
             usage = _document_sums(sizes[0], starts) / spans[0].lengths.unsqueeze(-1)
             return [numerator, self._mass(sizes[0], usage, spans[0].lengths)]
         with no_autocast(x):
-            cells = sum(cast(code.mT @ cast(row, dtype), wide) for code, row in zip(codes, rows, strict=True)) / count
+            cells = (
+                _total(cast(code.mT @ cast(row, dtype), wide) for code, row in zip(codes, rows, strict=True)) / count
+            )
         if values is None:
-            weights = sum(code.sum(dim=1, dtype=wide).unsqueeze(-1) for code in codes) / count
+            weights = _total(code.sum(dim=1, dtype=wide).unsqueeze(-1) for code in codes) / count
             cells = self._values(cast(cells, x.dtype), weights)
-        usage = sum(size.sum(dim=1, keepdim=True) for size in sizes) / count
-        parts = []
+        usage = _total(size.sum(dim=1, keepdim=True) for size in sizes) / count
+        parts: list[Tensor] = []
         with no_autocast(x):
             for span, code, size in zip(spans, codes, sizes, strict=True):
                 parts += [cast(code @ cast(cells, dtype), wide), self._mass(size, usage, span.lengths)]
@@ -238,6 +239,10 @@ class SplatAttention(CodebookLayer):
         logits = logits[live].mT
         mass = join_tokens([mass for _, mass in self._read(spans, starts)])[live]
         return {"codes": torch.cat([logits, -logits], -1).softmax(-1), "anchors": self.anchors.detach(), "mass": mass}
+
+
+def _total(terms: Iterator[Tensor]) -> Tensor:
+    return sum(terms, next(terms))
 
 
 def _document_sums(x: Tensor, starts: Tensor) -> Tensor:

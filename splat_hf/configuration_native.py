@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import configuration_utils
+
 from .attention_options import (
     BidirectionalOptions,
     CausalOptions,
@@ -20,11 +22,16 @@ LAYER_TYPES = ("linear_attention", "full_attention", "deltaformer_attention")
 HALF_LIVES = (8.0, 128.0, 32.0, 512.0)
 
 _SHARED = ("num_codebooks", "num_anchors", "train_codebooks")
-_CAUSAL = ("address_dim", "write_rule", "learned_decay", "token_shift", "chunk_size")
+_CAUSAL = ("address_dim", "write_rule", "learned_decay", "chunk_size")
 _BIDIRECTIONAL = (
     *("normalization", "address_frame", "head_gates", "rotary", "learn_rotary"),
     *("window_overlap", "min_window_width", "global_fraction", "train_windows"),
 )
+
+# Trainer reads a checkpoint's config.json with the base config class, which refuses layer types it has not heard of.
+for _name in ("ALLOWED_LAYER_TYPES", "ALLOWED_ATTN_LAYER_TYPES"):
+    if (_allowed := getattr(configuration_utils, _name, None)) and "deltaformer_attention" not in _allowed:
+        setattr(configuration_utils, _name, (*_allowed, "deltaformer_attention"))
 
 
 @dataclass
@@ -60,12 +67,12 @@ class NativeOptions:
     num_anchors: int | None = None
     address_temperature: float | None = None
     train_codebooks: bool | None = None
+    token_shift: bool | None = None
 
     # The causal block
     address_dim: int | None = None
     write_rule: str | None = None
     learned_decay: bool | None = None
-    token_shift: bool | None = None
     chunk_size: int | None = None
 
     # The bidirectional block
@@ -141,12 +148,13 @@ class NativeOptions:
     def _settle_splat(self) -> None:
         has_splat = "linear_attention" in self.layer_types
         needed = '"linear_attention" in layer_types'
-        settle(self, has_splat, needed, address_temperature=0.1, **dict.fromkeys(_SHARED + _CAUSAL + _BIDIRECTIONAL))
+        settle(self, has_splat, needed, address_temperature=0.1, token_shift=True)
+        settle(self, has_splat, needed, **dict.fromkeys(_SHARED + _CAUSAL + _BIDIRECTIONAL))
         if not has_splat:
             return
         require_positive(self, "address_temperature")
-        position_signals = {"learned_decay": True, "token_shift": True}
-        settle(self, self.is_causal, "is_causal=True", **dict.fromkeys(_CAUSAL) | position_signals)
+        require_flag(self, "token_shift")
+        settle(self, self.is_causal, "is_causal=True", **dict.fromkeys(_CAUSAL) | {"learned_decay": True})
         settle(self, not self.is_causal, "is_causal=False", **dict.fromkeys(_BIDIRECTIONAL))
         if self.is_causal and self.rope_theta is None and not (self.learned_decay or self.token_shift):
             raise ValueError(
@@ -167,6 +175,8 @@ class NativeOptions:
         keywords["temperature"] = self.address_temperature
         if self.learned_decay:
             keywords["half_life"] = HALF_LIVES[self.layer_types[:index].count("linear_attention") % len(HALF_LIVES)]
-        if not self.is_causal:
+        if self.is_causal:
+            keywords["token_shift"] = self.token_shift
+        else:
             keywords |= {"bias": False, "rope_theta": None if self.rotary is False else self.rope_theta}
         return keywords

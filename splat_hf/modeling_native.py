@@ -24,7 +24,7 @@ from .cache import state_layer
 from .configuration import SplatConfig
 from .configuration_native import NativeOptions
 from .ops_address import scaled_anchors, signed_code, unit_vectors
-from .ops_position import check_mask, zero_padding
+from .ops_position import check_mask, document_starts, live_tokens, next_tokens, previous_tokens, zero_padding
 from .ops_precision import state_dtype
 
 # Transformers renamed this argument and output field. Both names are accepted, and outputs use the installed one.
@@ -84,6 +84,32 @@ class AnchoredFeedForward(CodebookLayer):
         return self.dense(x) + self.expert_down_proj((hidden * weights.to(hidden.dtype)).flatten(-2))
 
 
+class NeighbourShift(nn.Module):
+    """Adds to each token a learned share, per channel, of the live tokens before and after it in its document.
+
+    The bidirectional block writes and reads through one code, so its weights are symmetric and say nothing of
+    which token came first. This does.
+    """
+
+    INITIAL_SHARE = 0.5
+
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__()
+        self.shift = nn.Parameter(torch.empty(2 * hidden_size))
+        self.reset_splat_parameters()
+
+    def reset_splat_parameters(self) -> None:
+        """Even channels start by looking left, and odd ones right."""
+        odd = torch.arange(len(self.shift) // 2, device=self.shift.device) % 2
+        initialization.copy_(self.shift, self.INITIAL_SHARE * torch.cat([1 - odd, odd]))
+
+    def forward(self, x: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
+        live = live_tokens(attention_mask, x)
+        starts = document_starts(position_ids, live, x)
+        left, right = self.shift.chunk(2)
+        return x + left * previous_tokens(x, live, starts, None)[0] + right * next_tokens(x, live, starts)
+
+
 def _attention(options: NativeOptions, index: int) -> nn.Module:
     kind, width = options.layer_types[index], options.hidden_size
     if kind == "linear_attention" and options.is_causal:
@@ -102,12 +128,17 @@ class NativeLayer(GradientCheckpointingLayer):
         self.attention_norm = nn.RMSNorm(options.hidden_size, eps=options.rms_norm_eps)
         self.self_attn = _attention(options, index)
         self.feed_forward_norm = nn.RMSNorm(options.hidden_size, eps=options.rms_norm_eps)
+        shifts = options.token_shift and isinstance(self.self_attn, SplatAttention)
+        self.neighbours = NeighbourShift(options.hidden_size) if shifts else None
         self.mlp = DenseFeedForward(options) if options.feed_forward == "dense" else AnchoredFeedForward(options)
         self.dropout = nn.Dropout(options.hidden_dropout)
 
     def forward(self, hidden_states: Tensor, **context: Any) -> Tensor:
         hidden_states = hidden_states + self.dropout(self.self_attn(self.attention_norm(hidden_states), **context))
-        return hidden_states + self.dropout(self.mlp(self.feed_forward_norm(hidden_states)))
+        normed = self.feed_forward_norm(hidden_states)
+        if self.neighbours is not None:
+            normed = self.neighbours(normed, **context)
+        return hidden_states + self.dropout(self.mlp(normed))
 
 
 class NativePreTrainedModel(PreTrainedModel):
@@ -161,7 +192,9 @@ class NativeModel(NativePreTrainedModel):
         cache = self._prepare_cache(past_key_values if cache is None else cache, use_cache)
         live = self._live(attention_mask, hidden, cache)
         hidden = zero_padding(hidden, live)
-        context = {"position_ids": position_ids} | ({} if cache is None else {"cache": cache})
+        context: dict[str, Any] = {"position_ids": position_ids}
+        if cache is not None:
+            context["cache"] = cache
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         states = []
         for layer, kind in zip(self.layers, self.config.layer_types, strict=True):

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import GenerationMixin, PreTrainedModel
@@ -61,11 +62,14 @@ class NativeForCausalLM(_LanguageModel, GenerationMixin):
             loss=loss, logits=logits, hidden_states=outputs.hidden_states, **{CACHE_NAME: getattr(outputs, CACHE_NAME)}
         )
 
-    @staticmethod
-    def create_masks_for_generate(attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor | None:
+    def create_masks_for_generate(
+        self, inputs_embeds: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+    ) -> Tensor | None:
         """Under a static cache, keep the mask 2-D and give it one width, so that a decode step compiles once."""
         if attention_mask is None:
             return None
+        if set(self.config.layer_types) == {"linear_attention"}:  # a state needs only the new tokens' columns
+            return attention_mask[:, -inputs_embeds.shape[1] :].clone(memory_format=torch.contiguous_format)
         return pad(attention_mask, (0, kwargs[CACHE_NAME].get_max_length() - attention_mask.shape[1]))
 
 

@@ -53,6 +53,12 @@ def previous_tokens(
     return zero_padding(x[:, :-1], None if starts is None else ~starts), x[:, -1:].clone()
 
 
+def next_tokens(x: Tensor, live: Tensor | None, starts: Tensor | None) -> Tensor:
+    """For each token of x [B, T, W], the live token after it in its document, or zeros."""
+    followers = zero_padding(x, None if starts is None else ~starts)
+    return previous_tokens(followers.flip(1), None if live is None else live.flip(1), None, None)[0].flip(1)
+
+
 def rotary_frequencies(width: int, theta: float, device: torch.device, dtype: torch.dtype) -> Tensor:
     """The angle per position of each of the width / 2 planes."""
     return theta ** (-torch.arange(width // 2, device=device, dtype=dtype) / (width // 2))

@@ -230,8 +230,8 @@ def test_a_log_decay_of_minus_100_stays_finite(name, dtype):
     assert_finite_with_gradients(layer, tokens(2, 30, dtype))
 
 
-@pytest.mark.parametrize("name", ["causal_decay", "delta"])
-@torch.no_grad()
+@pytest.mark.parametrize("name", ["causal", "delta"])
+@torch.inference_mode()
 def test_8192_bf16_decode_steps_stay_within_2_percent_of_fp64(name):
     layer, cache = build(name, torch.bfloat16, chunk_size=128), DynamicCache()
     x = tokens(1, 8192, torch.bfloat16) + 1

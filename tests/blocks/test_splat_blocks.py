@@ -1,5 +1,8 @@
 """What is particular to each splat block."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn.functional import normalize, softplus
@@ -57,6 +60,12 @@ def test_the_causal_block_equals_its_recurrence(write_rule):
         query, key = normalize(query, dim=-1), normalize(key, dim=-1)
         read, _ = ops_naive.naive_delta_scan(query, key, value, beta, log_decay=log_decay)
     assert_close(layer(x), layer.o_proj(read[:, 0]))
+
+
+def test_only_the_delta_write_recalls_rewritten_pairs():
+    recall = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "native_recall.py")["recall"]
+    assert min(recall(beta=0.5, seed=0)) >= 0.9
+    assert recall(beta=None, seed=0)[0] < 0.6
 
 
 def test_the_decay_starts_at_its_half_life():
