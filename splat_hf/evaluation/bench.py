@@ -15,7 +15,7 @@ from .bench_measure import TURN_CALLS, Entry, Rival, first_run, interleave, matm
 from .bench_models import load_teacher, model_rivals
 from .bench_report import Row
 
-# The largest relative error that passes. Half precision drifts through a whole model, which a wrong result exceeds.
+# The largest relative error that passes. It leaves room for rounding through all the layers of a model.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 

@@ -152,6 +152,7 @@ def test_a_converted_model_generates_the_same_logits_with_the_kernels(launches, 
     mask = (torch.arange(9) >= torch.tensor([[0], [3]])).long().to(DEVICE)
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     fused = model.generate(prompt, attention_mask=mask, **options).logits
+    assert launches.count("decode_step") == 2 * len(model.config.splat_layers)
     assert "address_forward" in launches
     monkeypatch.delenv("SPLAT_HF_TRITON")
     assert_near(torch.stack(fused), torch.stack(model.generate(prompt, attention_mask=mask, **options).logits), 1e-4)
