@@ -28,7 +28,7 @@ TEMPERATURE = 0.1
 WRITE_RANGE = 4.0  # write strengths lie within exp(±4), so no token can drown the memory
 LEAST_MASS = 1e-9
 # Each KV head has G + 1 frames: one for each of its query heads, then one for its keys.
-QUERIES, KEYS, BOTH = slice(None, -1), slice(-1, None), slice(None)
+QUERIES, KEYS = slice(None, -1), slice(-1, None)
 
 
 class HostCall(NamedTuple):

@@ -10,16 +10,16 @@ The state holds `keys` and `values` [B, H, S + W, D] (see `ops_layout`), `memory
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from transformers import initialization as init
 
-from .attention_attached import BOTH, AttachedAttention, HostCall, Reads, compact_rotary, unrotate, write_weight
+from .attention_attached import AttachedAttention, HostCall, Reads, compact_rotary, unrotate
+from .attention_attached_step import step
 from .cache import State
 from .configuration_attached import AttachedOptions
 from .ops_layout import take
-from .ops_precision import no_autocast, state_dtype
+from .ops_precision import state_dtype
 from .ops_scan import causal_scan
-from .ops_window import attend, window_attention
+from .ops_window import window_attention
 
 # Tokens taken at once: few enough for a CPU's cache, or enough to fill an accelerator.
 CPU_SPAN, DEVICE_SPAN = 512, 16384
@@ -44,14 +44,15 @@ class CausalAttachedAttention(AttachedAttention):
         return -rate if self.reach is None else -1 / self.reach - rate
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
-        def run(state: State | None, count: int) -> tuple[Tensor, State]:
-            inputs = [x if count == x.shape[2] else x[:, :, :count] for x in (query, key, value)]
-            part = call._replace(layout=call.layout.first(count))
+        length = query.shape[2]
+
+        def run(state: "State | None", count: int) -> "tuple[Tensor, State]":  # torch.compile would evaluate these
+            inputs = [x if count == length else x[:, :, :count] for x in (query, key, value)]
+            part = call if count == length else call._replace(layout=call.layout.first(count))
             if count == 1 and state is not None and not torch.is_grad_enabled():
-                return self._step(*inputs, part, state), state  # type: ignore[call-arg, arg-type]
+                return step(self, inputs[0], inputs[1], inputs[2], part, state)
             return self._prompt(inputs, part, state or self._empty_state(value))
 
-        length = query.shape[2]
         return run(None, length)[0] if call.cache is None else call.cache.advance(run, length)
 
     def read(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Reads:
@@ -104,43 +105,3 @@ class CausalAttachedAttention(AttachedAttention):
         reads = Reads(near, log_total, numerator, mass.unsqueeze(-1), appetite, writes, key_codes, writes)
         kept = {"keys": take(keys, plan.slots), "values": take(values, plan.slots)}
         return reads, kept | {"memory": memory, "count": plan.count.clone()}
-
-    def _step(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, state: State) -> Tensor:
-        """One token, changing `state` in place. Its cost is the number of operations, so they are few."""
-        layout, memory = call.layout, state["memory"]
-        batch, heads, _, width = key.shape
-        plan = layout.step_plan(state["count"], self.window, self.sinks, self.reach)
-        state["count"].copy_(plan.count)
-        query, key, value = layout.compact(query), layout.compact(key), layout.compact(value)
-        grouped = query.reshape(batch, heads, -1, width)
-        near = log_total = None
-        if self.window:
-            slot = plan.slot.view(batch, 1, 1, 1).expand_as(key)
-            key = _exchange(state["keys"], slot, key, layout.live)
-            value = _exchange(state["values"], slot, value, layout.live)
-            near, log_total = attend(grouped, state["keys"], state["values"], plan.bias, call.softmax)
-            near, log_total = near.view(batch, -1, 1, width), log_total.view(batch, -1, 1, 1)
-        both = torch.cat([grouped, key], dim=2)
-        if call.rotary is not None:
-            if layout.unrotation is None:
-                identity = torch.eye(width, dtype=both.dtype, device=both.device)
-                rows = max(angle.shape[0] for angle in call.rotary)
-                layout.unrotation = unrotate(identity.expand(rows, 1, -1, -1), compact_rotary(call))
-            both = both @ layout.unrotation
-        codes, strength = self.address(both.unsqueeze(3), BOTH)
-        codes = codes.squeeze(3).to(memory.dtype)
-        memory.mul_((self.log_decay(memory.dtype).unsqueeze(-1) * plan.writes).exp_().mul_(plan.keeps))
-        written = pad(value.to(memory.dtype), (0, 1), value=1.0) * (write_weight(strength[:, :, -1]) * plan.writes)
-        memory.addcmul_(codes[:, :, -1].unsqueeze(-1), written)
-        with no_autocast(memory):
-            numerator, mass = (codes[:, :, :-1] @ memory).view(batch, -1, 1, width + 1).split([width, 1], dim=-1)
-        appetite = strength[:, :, :-1].reshape(batch, -1, 1, 1)
-        reads = Reads(near, log_total, numerator, mass, appetite, plan.writes, codes, plan.writes)
-        return layout.restore(self.mix(reads, value.dtype))
-
-
-def _exchange(slots: Tensor, slot: Tensor, new: Tensor, live: Tensor | None) -> Tensor:
-    """Put a live token [B, H, 1, D] into its slot, and return the one that was there."""
-    old = slots.gather(2, slot)
-    slots.scatter_(2, slot, new.to(old.dtype) if live is None else torch.where(live[:, None, :, None], new, old))
-    return old

@@ -36,6 +36,7 @@ class SplatCacheLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         self.state: State | None = None
+        self.derived: Any = None  # what the layer's decode step has worked out from its parameters
         self.seen: Any = 0
         self.history: list[tuple[State | None, Run, int]] = []
         self.is_initialized = False

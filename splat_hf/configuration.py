@@ -130,14 +130,6 @@ class SplatConfig(PreTrainedConfig):
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         return self.__dict__.get("backbone_config") or self
 
-    def validate(self) -> None:
-        """Transformers' own version would skip the override below."""
-        for validator in PreTrainedConfig.__class_validators__:
-            getattr(self, validator.__name__)()
-
-    def validate_layer_type(self) -> None:
-        """Transformers does not know all of our layer types. `check` covers them."""
-
     def to_dict(self) -> dict[str, Any]:
         fields = super().to_dict()
         if self.backbone_config is not None:

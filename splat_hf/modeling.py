@@ -79,6 +79,8 @@ class SplatPreTrainedModel(SplatHubMixin, PreTrainedModel):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         self._share_host_renames()
+        # Trainer resumes by plain key names, and would silently skip a weight that was saved under a host's older name.
+        kwargs.setdefault("save_original_format", False)
         writes = args[0] if args else kwargs.get("is_main_process", True)
         if writes:
             copy_code(save_directory)

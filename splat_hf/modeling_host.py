@@ -100,12 +100,13 @@ def check_inputs(trunk: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     """A forward pre-hook that names the position limit, and keeps a NaN in padding out of the softmax layers."""
     embeds, mask = kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
     tokens = embeds if embeds is not None else args[0] if args else kwargs.get("input_ids")
-    limit = position_limit(trunk.config)
+    host = trunk.config.get_text_config()
+    limit = position_limit(host)
     if limit is not None and tokens is not None and tokens.shape[1] > limit:
         positions = kwargs.get("position_ids")
-        if positions is None or positions.max() >= trunk.config.max_position_embeddings:
+        if positions is None or positions.max() >= host.max_position_embeddings:
             raise ValueError(
-                f"The input has {tokens.shape[1]} tokens, but this {trunk.config.model_type} model has positions for "
+                f"The input has {tokens.shape[1]} tokens, but this {host.model_type} model has positions for "
                 f"{limit}. Conversion does not lift the host's position limit: truncate or split the input."
             )
     if embeds is not None and isinstance(mask, Tensor) and mask.ndim == 2:

@@ -30,9 +30,11 @@ class PromptPlan(NamedTuple):
 
 
 class StepPlan(NamedTuple):
-    slot: Tensor  # [B]: where the new token goes, which is where the leaving token is
+    slot: Tensor  # [B, 1, 1, 1]: where the new token goes, which is where the leaving token is
     bias: Tensor  # [B, 1, 1, S + W]
     writes: Tensor  # [B, 1, 1, 1]: 1 or 0
+    log_writes: Tensor  # [B, 1, 1, 1]: 0 or -inf
+    fades: Tensor  # [B, 1, 1, 1]: 1 where the memory is kept and written to, which is when it decays
     keeps: Tensor  # [B, 1, 1, 1]: 0 where a new document clears the memory
     count: Tensor  # [B]
 
@@ -163,9 +165,11 @@ def _plan_step(live: Tensor, starts: Tensor, count: Tensor, window: int, sinks: 
         visible = visible & ((slot >= sinks) | (rank.unsqueeze(1) - slot < reach))
     writes = live & (rank >= window + sinks)
     return StepPlan(
-        slot=_slot_of(rank, window, sinks),
+        slot=_slot_of(rank, window, sinks).view(-1, 1, 1, 1),
         bias=as_bias(visible)[:, None, None],
         writes=writes.float().view(-1, 1, 1, 1),
+        log_writes=as_bias(writes).view(-1, 1, 1, 1),
+        fades=(writes & ~starts).float().view(-1, 1, 1, 1),
         keeps=(~starts).float().view(-1, 1, 1, 1),
         count=rank + live,
     )

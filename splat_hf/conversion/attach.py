@@ -1,5 +1,6 @@
 """Give a host model untrained splat layers, or say why it cannot have them."""
 
+import copy
 from typing import Any
 
 import torch
@@ -68,9 +69,11 @@ def attach(host: PreTrainedModel, **options: Any) -> Any:
     untested = family not in DECODERS + ENCODERS
     sample = torch.arange(3, 19, device=host.device).unsqueeze(0) % getattr(host.config, "vocab_size", 19)
     expected = _hidden(host, sample) if untested else None
-    host.__class__ = getattr(modeling, AUTO_CLASSES[auto.__name__]).resolve(config)
     host._weight_conversions = None  # they describe the source's files
     try:
+        # Transformers learns which hidden states a class can return only when one is built.
+        with torch.device("meta"):
+            host.__class__ = type(getattr(modeling, AUTO_CLASSES[auto.__name__])(copy.deepcopy(config)))
         host.attach(config)
         if expected is not None:
             _check_behaviour(host, sample, expected)

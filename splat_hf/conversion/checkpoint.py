@@ -25,9 +25,9 @@ def convert_checkpoint(
 ) -> dict[str, Any] | None:
     """Returns the report, on the main process. Everything that can be checked is checked before the weights load."""
     check_output(output)
+    config = load_config(source)
     if Path(source).is_dir() and output.resolve().is_relative_to(Path(source).resolve()):
         raise ValueError(f"{output} lies inside the source model, which is never changed. Choose another folder.")
-    config = load_config(source)
     check_host(config)
     recipe.check_against(config, training=True)
     writes_text = host_auto_class(config) is AutoModelForCausalLM
@@ -39,7 +39,8 @@ def convert_checkpoint(
     settings |= {"model": source, "data": list(data), "dtype": dtype}
     # Without this, accelerate does not join the processes of a launch that has no GPU.
     state = PartialState(cpu=not torch.accelerator.is_available())
-    workspace = Workspace(output, settings | {"processes": state.num_processes})
+    settings["processes"] = state.num_processes
+    workspace = Workspace(output, settings)
     preprocessor = load_preprocessor(source, config)
     calibration = open_calibration(data, preprocessor, config, recipe) if data else None
     state.wait_for_everyone()

@@ -17,7 +17,7 @@ from .transfer import transfer
 from .workspace import Workspace
 
 # Transfer stops paying long before distillation does.
-TRANSFER_SHARE, MOST_TRANSFER_TOKENS = 0.5, 65_536
+TRANSFER_SHARE, MOST_TRANSFER_TOKENS = 2 / 3, 65_536
 
 
 def what_to_train(host: PreTrainedModel, recipe: Recipe) -> str:
@@ -38,7 +38,7 @@ def train_conversion(
     state, config, dtype = PartialState(), host.config, host.dtype
     train, count, budget = what_to_train(host, recipe), recipe.kept_count(config), recipe.budget(config)
     transfer_tokens = min(int(budget * TRANSFER_SHARE), MOST_TRANSFER_TOKENS)
-    trial_tokens = transfer_tokens // 5 if count else 0
+    trial_tokens = transfer_tokens // 4 if count else 0
     options = recipe.attached_options(config, measured=True)
     stages, options["softmax_layers"], saved = workspace.restore() or (0, options["softmax_layers"], {})
     frozen = {name for name, parameter in host.named_parameters() if not parameter.requires_grad}

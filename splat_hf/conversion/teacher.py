@@ -46,7 +46,7 @@ def as_teacher(model: Any) -> Iterator[None]:
 
 @contextmanager
 def bounded_activations(model: Any, tokens: int) -> Iterator[None]:
-    """Recompute each layer during backward, unless all the layers' activations together are small. Dropout stays off."""
+    """Recompute each layer during backward, unless all their activations together are small. Dropout stays off."""
     config = model.config
     if 24 * tokens * config.hidden_size * config.num_hidden_layers <= ACTIVATION_BUDGET:
         yield
