@@ -244,6 +244,7 @@ def causal_scan(
     if length == 0:
         return state.new_zeros(*query.shape[:3], value.shape[-1]), state.new_zeros(query.shape[:3]), state
     log_decay = merge_starts(log_decay, starts, key)
+    key = key.view_as(key) if key is query else key  # torch.compile refuses one tensor twice in an autograd function
     dtype = matmul_dtype(value)
     per_token = batch * width * max(query.shape[1], heads * value.shape[-1] // chunk_size)
     sizes = span_sizes(length, span_length(key, per_token, 4 * chunk_size), chunk_size)

@@ -205,12 +205,13 @@ def test_nothing_waits_for_the_device(name):
             assert layer(x[:, 20:], mask, positions[:, 20:], cache).shape == (2, 1, WIDTH)
 
 
-@pytest.mark.parametrize("name", ["causal_decay", "delta_decay", "deltaformer", "softmax", "rotary", "learned_rotary"])
+@pytest.mark.parametrize("name", ["causal_decay", "delta_decay", "deltaformer", "softmax", "windows", "learned_rotary"])
 def test_compiles_as_one_graph_forward_and_backward(name):
     torch.compiler.reset()
     layer, x = build(name, torch.float32), tokens(2, 8, torch.float32).requires_grad_()
     mask = torch.arange(8) >= torch.tensor([[0], [3]])
-    outputs = [run(x, mask) for run in (torch.compile(layer, fullgraph=True, backend="aot_eager"), layer)]
+    positions = None if name == "learned_rotary" else torch.arange(8)[None] % 5
+    outputs = [run(x, mask, positions) for run in (torch.compile(layer, fullgraph=True, backend="aot_eager"), layer)]
     assert_close(*outputs)
     assert_close(*(torch.autograd.grad(output.sum(), [x, *layer.parameters()]) for output in outputs))
 
