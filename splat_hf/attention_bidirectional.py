@@ -68,6 +68,7 @@ class SplatAttention(CodebookLayer):
         self.o_proj = nn.Linear(hidden_size, hidden_size, bias=False)
         self.value_bias = optional_parameter(settings.bias, hidden_size)
         self.output_bias = optional_parameter(settings.bias, hidden_size)
+        self.offset = optional_parameter(settings.address_offset, hidden_size)
         self.head_gate = optional_parameter(settings.head_gates, count)
         self.centre_offset = optional_parameter(settings.train_windows, count)
         self.log_width = optional_parameter(settings.train_windows, count)
@@ -80,7 +81,7 @@ class SplatAttention(CodebookLayer):
         super().reset_splat_parameters()
         for name, parameter in self.named_parameters(recurse=False):
             if name != "anchors":
-                initialization.zeros_(parameter)
+                initialization.constant_(parameter, 1.0 if name == "offset" else 0.0)
 
     def address_parameters(self) -> Iterator[nn.Parameter]:
         """The parameters that decide where tokens are written and read."""
@@ -120,6 +121,8 @@ class SplatAttention(CodebookLayer):
         for tokens, places, totals, flags in zip(*(split_tokens(t, size, length) for t in columns), strict=True):
             tokens = zero_padding(tokens, flags)
             address = cast(tokens if self.address_proj is None else self.address_proj(tokens), wide)
+            if self.offset is not None:  # in units of the address's RMS, so padding stays zero and scale is irrelevant
+                address = address.addcmul(address.norm(dim=-1, keepdim=True), cast(self.offset, wide) * width**-0.5)
             if self.options.rotary and self.phase is None:
                 address = rotate(address, places.unsqueeze(-1) * self._frequencies(address))
             spans.append(_Span(tokens, unit_vectors(address), places, totals, flags))

@@ -87,6 +87,8 @@ class BidirectionalOptions(_BlockOptions):
         normalization: "agreement" divides by |w_i| · Σ_j |w_j|, so the output's scale does not depend on the length.
             "reader" divides by Σ |w_i| alone, as the reference does.
         address_frame: learn a linear map before the address, starting as the identity.
+        address_offset: add a learned vector, born as long as the address, to every address. Tokens then agree a
+            little from the start; signed codes of unrelated tokens cancel, and leave almost nothing to learn from.
         head_gates: learn a gain from 0 to 2 per codebook, starting at 1.
         bias: give the value and output projections a bias.
         rotary: rotate the address by its position. Otherwise each codebook owns a Gaussian window of the document.
@@ -102,6 +104,7 @@ class BidirectionalOptions(_BlockOptions):
     num_anchors: int = 8
     normalization: str = "agreement"
     address_frame: bool = True
+    address_offset: bool = False
     head_gates: bool = False
     bias: bool = True
     rotary: bool = True
@@ -115,7 +118,7 @@ class BidirectionalOptions(_BlockOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_count(self, "num_codebooks", "num_anchors")
-        require_flag(self, "address_frame", "head_gates", "bias", "rotary")
+        require_flag(self, "address_frame", "address_offset", "head_gates", "bias", "rotary")
         require_choice("normalization", self.normalization, ("agreement", "reader"))
         settle(self, self.rotary, "rotary=True", rope_theta=10000.0, learn_rotary=False)
         windows = {"window_overlap": 1.5, "min_window_width": 0.0, "global_fraction": 0.0, "train_windows": False}

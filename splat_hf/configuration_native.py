@@ -24,7 +24,7 @@ HALF_LIVES = (8.0, 128.0, 32.0, 512.0)
 _SHARED = ("num_codebooks", "num_anchors", "train_codebooks")
 _CAUSAL = ("address_dim", "write_rule", "learned_decay", "chunk_size")
 _BIDIRECTIONAL = (
-    *("normalization", "address_frame", "head_gates", "rotary", "learn_rotary"),
+    *("normalization", "address_frame", "address_offset", "head_gates", "rotary", "learn_rotary"),
     *("window_overlap", "min_window_width", "global_fraction", "train_windows"),
 )
 
@@ -78,6 +78,7 @@ class NativeOptions:
     # The bidirectional block
     normalization: str | None = None
     address_frame: bool | None = None
+    address_offset: bool | None = None
     head_gates: bool | None = None
     rotary: bool | None = None
     learn_rotary: bool | None = None

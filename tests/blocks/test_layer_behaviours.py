@@ -17,7 +17,7 @@ from splat_hf.attention_softmax import SoftmaxAttention
 WIDTH = 8
 SMALL = {"num_codebooks": 2, "num_anchors": 4, "chunk_size": 4}
 ORDERED = SMALL | {"learned_decay": True, "half_life": 200, "token_shift": True}
-WINDOWS = {"rotary": False, "train_windows": True, "global_fraction": 0.25, "head_gates": True}
+WINDOWS = {"rotary": False, "train_windows": True, "global_fraction": 0.25, "head_gates": True, "address_offset": True}
 CAUSAL = {
     "causal": (CausalSplatAttention, SMALL),
     "causal_decay": (CausalSplatAttention, ORDERED),

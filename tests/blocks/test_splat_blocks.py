@@ -29,11 +29,12 @@ def shaken(layer):
 
 @pytest.mark.parametrize("length", [5, 40])
 def test_the_bidirectional_block_equals_its_token_by_token_formula(length):
-    layer = shaken(SplatAttention(8, num_codebooks=3, num_anchors=4, learn_rotary=True))
+    layer = shaken(SplatAttention(8, num_codebooks=3, num_anchors=4, learn_rotary=True, address_offset=True))
     x = torch.randn(2, length, 8).double()
     frequencies = rotary_frequencies(8, 10000.0, x.device, x.dtype) * layer.log_frequency_scale.exp()
     angles = torch.arange(length)[:, None] * frequencies[:, None] + layer.phase[:, None]
-    oriented = ops_naive.naive_oriented_code(rotate(layer.address_proj(x)[:, None], angles), layer.anchors, 0.1)
+    address = normalize(layer.address_proj(x), dim=-1) + layer.offset / 8**0.5
+    oriented = ops_naive.naive_oriented_code(rotate(address[:, None], angles), layer.anchors, 0.1)
     code = (oriented[..., :4] - oriented[..., 4:]).transpose(1, 2).flatten(2)
     weights = (code @ code.mT) / (code.abs() @ code.abs().mT).sum(dim=-1, keepdim=True)
     assert_close(layer(x), layer.o_proj(weights @ (layer.v_proj(x) + layer.value_bias)) + layer.output_bias)

@@ -7,7 +7,7 @@ from splat_hf import SplatConfig, SplatForCausalLM, SplatForMaskedLM
 SIZE = {"vocab_size": 40, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24, "pad_token_id": 0}
 SPLAT, SOFTMAX, DELTAFORMER = "linear_attention", "full_attention", "deltaformer_attention"
 CAUSAL = {"num_codebooks": 2, "num_anchors": 4, "chunk_size": 4}
-ENCODER = {"is_causal": False, "num_codebooks": 4, "num_anchors": 2, "head_gates": True}
+ENCODER = {"is_causal": False, "num_codebooks": 4, "num_anchors": 2, "head_gates": True, "address_offset": True}
 DECODERS = {
     "splat": CAUSAL | {"layer_types": [SPLAT, SPLAT]},
     "mixed": CAUSAL | {"layer_types": [SPLAT, DELTAFORMER, SOFTMAX], "write_rule": "delta", "feed_forward": "anchored"},

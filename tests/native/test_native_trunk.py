@@ -127,19 +127,19 @@ def test_an_encoder_token_sees_each_neighbour_through_the_shift_alone():
     assert change[0].nonzero().flatten().tolist() == [2, 3, 4]
 
 
-@pytest.mark.parametrize(("is_causal", "steps"), [(False, 400), (True, 100)])
-def test_a_default_splat_layer_learns_to_carry_a_token_beyond_its_neighbours(is_causal, steps):
+@pytest.mark.parametrize("options", [{}, {"is_causal": False, "address_offset": True}], ids=["decoder", "encoder"])
+def test_a_splat_layer_learns_to_carry_a_token_beyond_its_neighbours(options):
     """One of four markers hides among the first 12 of 16 tokens, and the last token must name it."""
     torch.manual_seed(0)
     fields = {"vocab_size": 20, "hidden_size": 32, "num_hidden_layers": 1, "num_labels": 4, "pad_token_id": 19}
-    model = splat_hf.SplatForSequenceClassification(SplatConfig(is_causal=is_causal, **fields))
+    model = splat_hf.SplatForSequenceClassification(SplatConfig(**fields, **options))
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
 
     def batch(rows):
         labels = torch.randint(4, (rows,))
         return torch.randint(4, 19, (rows, 16)).scatter(1, torch.randint(12, (rows, 1)), labels[:, None]), labels
 
-    for _ in range(steps):
+    for _ in range(200):
         tokens, labels = batch(16)
         model(tokens, labels=labels).loss.backward()
         optimizer.step()
