@@ -64,7 +64,7 @@ class AttachedAttention(nn.Module):
 
     def __init__(self, query_heads: int, key_heads: int, head_dim: int, options: AttachedOptions) -> None:
         super().__init__()
-        self.window, self.sinks = options.window, options.sinks
+        self.window, self.sinks, self.num_anchors = options.window, options.sinks, options.num_anchors
         frames = (key_heads, query_heads // key_heads + 1)
         self.center = nn.Parameter(torch.empty(*frames, 1, head_dim))
         self.frame = nn.Parameter(torch.empty(*frames, head_dim, head_dim))
@@ -95,7 +95,7 @@ class AttachedAttention(nn.Module):
         return self.parameters()
 
     def extra_repr(self) -> str:
-        return f"window={self.window}, sinks={self.sinks}, num_anchors={self.anchors.shape[1]}"
+        return f"window={self.window}, sinks={self.sinks}, num_anchors={self.num_anchors}"
 
     def address(self, x: Tensor, frames: slice) -> tuple[Tensor, Tensor]:
         """Unrotated vectors [B, H, frames, T, D] to their codes [B, H, frames, T, 2K] and strengths [..., 1]."""

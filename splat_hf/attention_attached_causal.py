@@ -65,7 +65,7 @@ class CausalAttachedAttention(AttachedAttention):
         return {
             "keys": value.new_zeros(batch, heads, self.sinks + self.window, width),
             "values": value.new_zeros(batch, heads, self.sinks + self.window, width),
-            "memory": value.new_zeros(batch, heads, 2 * self.anchors.shape[1], width + 1, dtype=state_dtype(value)),
+            "memory": value.new_zeros(batch, heads, 2 * self.num_anchors, width + 1, dtype=state_dtype(value)),
             "count": value.new_zeros(batch, dtype=torch.long),
         }
 

@@ -89,6 +89,11 @@ class SplatConfig(PreTrainedConfig):
             NativeOptions(**{name: getattr(self, name) for name in _NATIVE})
         else:
             self.attached_options().check_against(self.backbone_config)
+            if self.output_attentions:
+                raise ValueError(
+                    "Splat layers have no attention weights, so `output_attentions` cannot be set on the config. "
+                    "For those of the softmax layers, load with attn_implementation='eager' and pass it to forward."
+                )
 
     def attached_options(self) -> AttachedOptions:
         return AttachedOptions(**{name: getattr(self, name) for name in _ATTACHED})
@@ -126,6 +131,15 @@ class SplatConfig(PreTrainedConfig):
     @_attn_implementation.setter
     def _attn_implementation(self, value: str | dict[str, str] | None) -> None:
         self._attn_implementation_internal = value.get("") if isinstance(value, dict) else value
+
+    @property
+    def output_attentions(self) -> bool:
+        return self._output_attentions
+
+    @output_attentions.setter
+    def output_attentions(self, value: bool) -> None:
+        self._output_attentions = value
+        self.check()
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         return self.__dict__.get("backbone_config") or self

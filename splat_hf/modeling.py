@@ -18,7 +18,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 
 from .configuration import AUTO_CLASSES, SplatConfig
-from .export import copy_code
+from .export import check_folder, copy_code
 from .generation import SplatGenerationMixin
 from .hub import SplatHubMixin, keep_private
 from .modeling_host import AttachedModelMixin
@@ -72,17 +72,23 @@ class SplatPreTrainedModel(SplatHubMixin, PreTrainedModel):
             source = config or pretrained_model_name_or_path
             fields, _ = SplatConfig.get_config_dict(source, **{k: kwargs[k] for k in _HUB_ARGUMENTS if k in kwargs})
             if fields.get("model_type") != "splat":
-                raise ValueError(f"{source} is not a Splat checkpoint. Convert it with splat_hf.convert.")
+                raise ValueError(
+                    f"{source} is not a Splat checkpoint. Convert a model with splat_hf.convert, and load an adapter "
+                    "with an Auto class or with peft."
+                )
             config = SplatConfig(**fields)
         resolved = cls.resolve(config)
         return super(SplatPreTrainedModel, resolved).from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        if isinstance(self, AttachedModelMixin):
+            self.check_layers()
         self._share_host_renames()
         # Trainer resumes by plain key names, and would silently skip a weight that was saved under a host's older name.
         kwargs.setdefault("save_original_format", False)
         writes = args[0] if args else kwargs.get("is_main_process", True)
         if writes:
+            check_folder(save_directory)
             copy_code(save_directory)
         super().save_pretrained(save_directory, *args, **kwargs)
         if writes:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from .attention_attached import AttachedAttention
 from .attention_attached_causal import CausalAttachedAttention
@@ -22,6 +22,8 @@ class AttachedModelMixin:
 
     def __init__(self: Any, config: SplatConfig, *args: Any, **kwargs: Any) -> None:
         config.backbone_config._attn_implementation_internal = IMPLEMENTATION
+        if config._experts_implementation_internal is not None:
+            config.backbone_config._experts_implementation = config._experts_implementation_internal
         super().__init__(config.backbone_config, *args, **kwargs)  # type: ignore[call-arg]
         self.attach(config)
 
@@ -33,8 +35,10 @@ class AttachedModelMixin:
             module.splat = new_layer(module, config) if index in config.splat_layers else None
             module.splat_index = index
             module.register_forward_pre_hook(divert_cache, with_kwargs=True)
-        trunk = [module for module in self.modules() if isinstance(module, PreTrainedModel)][-1]
-        trunk.register_forward_pre_hook(check_inputs, with_kwargs=True)
+        models = [module for module in self.modules() if isinstance(module, PreTrainedModel)]
+        for inner in models[1:]:
+            inner.save_pretrained = refuse_to_save_trunk
+        models[-1].register_forward_pre_hook(check_inputs, with_kwargs=True)
         self.set_attn_implementation(config._attn_implementation_internal)
 
     def set_attn_implementation(self: Any, attn_implementation: str | dict[str, str] | None, **kwargs: Any) -> None:
@@ -50,6 +54,17 @@ class AttachedModelMixin:
         self.config._attn_implementation = kernel
         for module in attention_modules(self):
             module.softmax_kernel = kernel
+
+    def check_layers(self: Any) -> None:
+        """Refuse a config that was edited after the layers were built: saved, it would describe another model."""
+        config = self.config
+        layers = {module.splat_index: module.splat for module in attention_modules(self) if module.splat is not None}
+        built = {(layer.window, layer.sinks, layer.num_anchors) for layer in layers.values()}
+        if list(layers) != config.splat_layers or built - {(config.window, config.sinks, config.num_anchors)}:
+            raise ValueError(
+                "The config's window, sinks, num_anchors or softmax_layers were changed after the model was built, "
+                "which has no effect on it. Set them back, save, and pass the new values to from_pretrained."
+            )
 
     def initialize_weights(self: Any) -> None:
         # The host's initialiser skips modules that it does not know. Parameters that were loaded are left alone.
@@ -71,6 +86,13 @@ class AttachedModelMixin:
         cache = next(value for value in kwargs.values() if hasattr(value, "is_compileable"))
         length = max(layer.get_max_length() for layer in cache.layers)
         return nn.functional.pad(attention_mask, (0, max(length - attention_mask.shape[1], 0)))
+
+
+def refuse_to_save_trunk(*args: Any, **kwargs: Any) -> None:
+    raise ValueError(
+        "Saved alone, this trunk would load without its splat layers. Save the whole model, and load that with "
+        "AutoModel to get the trunk."
+    )
 
 
 def new_layer(module: Any, config: SplatConfig) -> AttachedAttention:
@@ -102,11 +124,12 @@ def check_inputs(trunk: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     tokens = embeds if embeds is not None else args[0] if args else kwargs.get("input_ids")
     host = trunk.config.get_text_config()
     limit = position_limit(host)
-    if limit is not None and tokens is not None and tokens.shape[1] > limit:
-        positions = kwargs.get("position_ids")
-        if positions is None or positions.max() >= host.max_position_embeddings:
+    if limit is not None and tokens is not None and not torch.compiler.is_compiling():
+        cached = [value.get_seq_length() for value in kwargs.values() if isinstance(value, Cache)]
+        length, positions = tokens.shape[1] + sum(n for n in cached if isinstance(n, int)), kwargs.get("position_ids")
+        if length > limit and (positions is None or positions.max() >= host.max_position_embeddings):
             raise ValueError(
-                f"The input has {tokens.shape[1]} tokens, but this {host.model_type} model has positions for "
+                f"The input has {length} tokens, but this {host.model_type} model has positions for "
                 f"{limit}. Conversion does not lift the host's position limit: truncate or split the input."
             )
     if embeds is not None and isinstance(mask, Tensor) and mask.ndim == 2:

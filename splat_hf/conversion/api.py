@@ -2,11 +2,15 @@
 
 import copy
 import os
+import random
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy
+import torch
 from transformers import PreTrainedModel
 
 from .attach import attach, check_host
@@ -67,11 +71,28 @@ def convert(
         return attach(host(), **recipe.attached_options(config, measured=False))
 
     # These need the training tools, which `import splat_hf` does not load.
+    from accelerate import PartialState
+
     from .calibration import open_calibration
     from .pipeline import train_conversion
     from .workspace import Workspace
 
     sources = [os.fspath(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
     calibration = open_calibration(sources, tokenizer or load_preprocessor(source, config), config, recipe)
-    with tempfile.TemporaryDirectory() as folder:
-        return train_conversion(host(), calibration, recipe, Workspace(Path(folder), {}))
+    teacher = host()
+    if isinstance(model, str | os.PathLike) and device_map is None:
+        teacher.to(PartialState().device)
+    with tempfile.TemporaryDirectory() as folder, _keeping_random_state():
+        return train_conversion(teacher, lambda attached: calibration, recipe, Workspace(Path(folder), {}))
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """Training seeds the global generators, which are the caller's."""
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count())):
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)

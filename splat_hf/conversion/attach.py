@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .. import modeling
+from ..attention_attached import HostCall, compact_rotary, unrotate
 from ..configuration import AUTO_CLASSES, SplatConfig
 from ..configuration_attached import convertible_layers
 from ..host_attention import attention_modules
+from ..modeling_host import new_layer
+from .teacher import input_device, standing_in
 
 DECODERS = (
     *("llama", "qwen2", "qwen3", "mistral", "gpt2", "gpt_neox"),
@@ -67,8 +71,9 @@ def attach(host: PreTrainedModel, **options: Any) -> Any:
     kernel = "eager" if host.config._attn_implementation == "eager" else "sdpa"
     config = SplatConfig(host.config, name_or_path=host.name_or_path, attn_implementation=kernel, **options)
     untested = family not in DECODERS + ENCODERS
-    sample = torch.arange(3, 19, device=host.device).unsqueeze(0) % getattr(host.config, "vocab_size", 19)
-    expected = _hidden(host, sample) if untested else None
+    training = host.training
+    sample = torch.arange(3, 19, device=input_device(host)).unsqueeze(0) % getattr(host.config, "vocab_size", 19)
+    expected = _hidden(host.eval(), sample) if untested else None
     host._weight_conversions = None  # they describe the source's files
     try:
         # Transformers learns which hidden states a class can return only when one is built.
@@ -81,40 +86,50 @@ def attach(host: PreTrainedModel, **options: Any) -> Any:
         if not untested:
             raise
         raise _unsupported(family, f"its attention does not fit the splat layer ({error!r})") from error
-    return host.train(host.training)
+    host.name_or_path = ""  # peft would record the teacher as the model to load an adapter onto
+    return host.train(training)
 
 
 @torch.no_grad()
-def _hidden(model: Any, tokens: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-    training = model.training
-    hidden = model.eval().base_model(input_ids=tokens, **{"use_cache": False} | kwargs).last_hidden_state
-    model.train(training)
-    return hidden.float()
+def _hidden(model: Any, tokens: Tensor, **kwargs: Any) -> Tensor:
+    return model.base_model(input_ids=tokens, **{"use_cache": False} | kwargs).last_hidden_state.float()
 
 
-def _check_behaviour(model: Any, tokens: torch.Tensor, expected: torch.Tensor) -> None:
+class _QueryRecorder(nn.Module):
+    """Runs the host's attention, and notes the queries as a splat layer would address them."""
+
+    def __init__(self, seen: list[Tensor]) -> None:
+        super().__init__()
+        self.seen = seen
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
+        assert call.teacher is not None
+        self.seen.append(unrotate(query, compact_rotary(call)).float())
+        return call.teacher()[0].transpose(1, 2)
+
+
+@torch.no_grad()
+def _check_behaviour(model: Any, tokens: Tensor, expected: Tensor) -> None:
     """An untested family may bias, rotate or cache in its own way. Run it, and refuse it unless all of this holds."""
-    layers = [module.splat for module in attention_modules(model) if module.splat is not None]
     tolerance = 1e-3 if model.dtype in (torch.float32, torch.float64) else 5e-2
 
-    def require(got: torch.Tensor, want: torch.Tensor, failure: str) -> None:
+    def require(got: Tensor, want: Tensor, failure: str) -> None:
         if not (got - want).norm() <= tolerance * want.norm():
             raise _unsupported(model.config.backbone_config.model_type, failure)
 
-    def set_window(window: int, sinks: int) -> None:
-        for layer in layers:
-            layer.window, layer.sinks = window, sinks
-
-    if model.config.window:
-        set_window(tokens.shape[1], 0)
+    covering = copy.deepcopy(model.config)
+    covering.window = tokens.shape[1]
+    with standing_in(model, lambda site: new_layer(site, covering)):
         require(_hidden(model, tokens), expected, "its attention is not a plain softmax over dot products")
-        set_window(2, 1)
-    whole = _hidden(model, tokens)
-    with torch.no_grad():
         prefix = model.base_model(input_ids=tokens[:, :-1], use_cache=True)
-    cache = {name: value for name, value in prefix.items() if isinstance(value, transformers.Cache)}
-    require(_hidden(model, tokens[:, -1:], use_cache=True, **cache), whole[:, -1:], "it keeps a cache of its own kind")
+        cache = {name: value for name, value in prefix.items() if isinstance(value, transformers.Cache)}
+        last = _hidden(model, tokens[:, -1:], use_cache=True, **cache)
+        require(last, expected[:, -1:], "it keeps a cache of its own kind")
     if getattr(model.config, "rope_parameters", None):
-        shifted = _hidden(model, tokens, position_ids=torch.arange(tokens.shape[1], device=tokens.device)[None] + 7)
-        require(shifted, whole, "its rotary embedding has another layout than Llama's")
-    set_window(model.config.window, model.config.sinks)
+        here: list[Tensor] = []
+        shifted: list[Tensor] = []
+        for offset, seen in ((0, here), (100, shifted)):
+            with standing_in(model, lambda site, seen=seen: _QueryRecorder(seen)):  # type: ignore[misc]
+                _hidden(model, tokens, position_ids=torch.arange(tokens.shape[1], device=tokens.device)[None] + offset)
+        for pair in zip(shifted, here, strict=True):
+            require(*pair, "its rotary embedding has another layout than Llama's")

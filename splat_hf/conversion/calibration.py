@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import PreTrainedConfig
+from transformers import Cache, PreTrainedConfig
 
 from ..evaluation.recall import opening_tokens
 from ..training.data import is_running_text, read_texts
 from .attach import ENCODERS
 from .recipe import Recipe
+from .teacher import as_teacher, input_device
 
 Batch = dict[str, Tensor]
 Item = TypeVar("Item")
@@ -23,7 +24,8 @@ Item = TypeVar("Item")
 HELD_OUT_SEQUENCES = 4
 LEAST_SEQUENCES = HELD_OUT_SEQUENCES + 2
 SHUFFLED = 256  # sequences held in memory for shuffling
-MOST_SAMPLES = 32
+MOST_SAMPLES = 1024  # sequences; a greater budget reads them again
+SAMPLING_CACHE = 2**30  # elements of keys and values
 PLANTED_SHARE = 0.25
 THINGS = ("ticket", "order", "locker", "parcel", "account", "badge", "invoice", "serial")
 OWNERS = ("red", "green", "northern", "second", "spare", "old", "guest", "final")
@@ -64,22 +66,27 @@ def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrained
 
 
 def sample_calibration(model: Any, tokenizer: Any, recipe: Recipe) -> Calibration:
-    """Let a decoder write its own text."""
-    length = recipe.sequence_length(model.config)
-    count = min(max(recipe.budget(model.config) // length + HELD_OUT_SEQUENCES, LEAST_SEQUENCES), MOST_SAMPLES)
+    """Let a converted decoder's teacher write its own text."""
+    host = model.config.backbone_config
+    length = recipe.sequence_length(host)
+    count = min(max(recipe.budget(host) // length + HELD_OUT_SEQUENCES, LEAST_SEQUENCES), MOST_SAMPLES)
+    at_once = min(max(SAMPLING_CACHE // (2 * host.num_hidden_layers * host.hidden_size * length), 1), 32)
+    sizes = [len(group) for group in _groups(range(count), at_once)]
     start = next(i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id, 0) if i is not None)
-    generator = torch.Generator(model.device).manual_seed(recipe.seed)
-    samples, cache = [torch.full((count, 1), start, device=model.device)], {}
-    with torch.no_grad():
-        for _ in tqdm(range(length), desc="Sampling text", unit="token"):
-            output = model(input_ids=samples[-1], use_cache=True, **cache)
-            cache = {name: value for name, value in output.items() if hasattr(value, "get_seq_length")}
-            logits = output.logits[:, -1].float()
-            logits[:, tokenizer.all_special_ids] = -torch.inf  # one long document, not many short ones
-            best = logits.topk(min(200, logits.shape[-1]))
-            samples.append(best.indices.gather(1, torch.multinomial(best.values.softmax(-1), 1, generator=generator)))
-    opening = opening_tokens(tokenizer)
-    rows = [(opening + row)[:length] for row in torch.cat(samples[1:], dim=1).tolist()]
+    device, opening, rows = input_device(model), opening_tokens(tokenizer), []
+    generator = torch.Generator(device).manual_seed(recipe.seed)
+    with as_teacher(model), tqdm(total=count * length, desc="Sampling text", unit="token") as progress:
+        for size in sizes:
+            samples, cache = [torch.full((size, 1), start, device=device)], {}
+            for _ in range(length):
+                output = model(input_ids=samples[-1], use_cache=True, **cache)
+                cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
+                logits = output.logits[:, -1].to(device, torch.float32)
+                logits[:, tokenizer.all_special_ids] = -torch.inf  # one long document, not many short ones
+                best = logits.topk(min(200, logits.shape[-1]))
+                samples.append(best.indices.gather(1, best.values.softmax(-1).multinomial(1, generator=generator)))
+                progress.update(size)
+            rows += [(opening + row)[:length] for row in torch.cat(samples[1:], dim=1).tolist()]
     return _decoder_calibration(lambda: iter(rows), tokenizer, length, "The sampled text")
 
 
@@ -137,7 +144,7 @@ def _decoder_calibration(
 
 def _plant(row: list[int], tokenizer: Any, generator: random.Random) -> list[int]:
     """State a few random numbers in the first half and repeat them in the second: plain text rarely tests lookup."""
-    count = min(len(row) // 256, len(THINGS))
+    count = min((len(row) + 128) // 256, len(THINGS))
     owners, things = generator.sample(OWNERS, count), generator.sample(THINGS, count)
     places = []
     for owner, thing in zip(owners, things, strict=True):

@@ -49,10 +49,13 @@ def convert_checkpoint(
     host = load_host(source, config, dtype, device_map)
     host = host if device_map else host.to(state.device)
     settings["train"] = what_to_train(host, recipe)
-    calibration = calibration or sample_calibration(host, preprocessor, recipe)
-    report = Report(calibration)
+    report = Report()
     model = train_conversion(
-        host, calibration, recipe, workspace, report.before_distillation if state.is_main_process else None
+        host,
+        lambda attached: calibration or sample_calibration(attached, preprocessor, recipe),
+        recipe,
+        workspace,
+        report.before_distillation if state.is_main_process else None,
     )
     state.wait_for_everyone()
     if not state.is_main_process:

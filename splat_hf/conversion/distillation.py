@@ -15,7 +15,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.pytorch_utils import Conv1D
 
 from .calibration import Batch, Calibration
-from .teacher import as_teacher, bounded_activations, mismatch, outputs, splat_sites
+from .teacher import as_teacher, bounded_activations, gradient_scale, mismatch, outputs, splat_sites
 from .transfer import STEP_TOKENS, one_cycle, parameter_groups
 
 SPLAT_RATE = 2e-3
@@ -52,13 +52,14 @@ class Distiller(nn.Module):
         self.trained = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     def forward(self, teaching: bool = False, **batch: Tensor) -> Any:
-        weight = self.model.get_input_embeddings().parameters().__next__()
+        weight = next(self.model.get_input_embeddings().parameters())
         half = weight.dtype in (torch.float16, torch.bfloat16) and bool(self.originals)
         with torch.autocast(weight.device.type, weight.dtype) if half else nullcontext():
             if teaching:
                 return outputs(self.model, batch)
             target = self._teach(batch)
-            return {"loss": mismatch(outputs(self.model, batch), target, batch)}
+            loss = mismatch(outputs(self.model, batch), target, batch) * gradient_scale(weight.dtype)
+        return {"loss": loss.to(next(iter(batch.values())).device)}  # Trainer wants it where it put the batch
 
     def _teach(self, batch: Batch) -> Tensor:
         for adapter in self.adapters:
@@ -136,6 +137,7 @@ def distil(model: Any, calibration: Calibration, tokens: int, train: str, folder
         save_total_limit=2,
         logging_steps=max(steps // CHECKPOINTS, 1),
         report_to="none",
+        max_grad_norm=gradient_scale(model.dtype),
         seed=seed,
         use_cpu=state.device.type == "cpu",
         remove_unused_columns=False,

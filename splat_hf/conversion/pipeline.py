@@ -29,12 +29,15 @@ def what_to_train(host: PreTrainedModel, recipe: Recipe) -> str:
 
 def train_conversion(
     host: PreTrainedModel,
-    calibration: Calibration,
+    calibrate: Callable[[Any], Calibration],
     recipe: Recipe,
     workspace: Workspace,
-    before_distillation: Callable[[Any], None] | None = None,
+    before_distillation: Callable[[Any, Calibration], None] | None = None,
 ) -> Any:
-    """Turn `host` itself into a trained Splat model, resuming from `workspace`."""
+    """Turn `host` itself into a trained Splat model, resuming from `workspace`.
+
+    `calibrate` is given the attached model, which may have to sample its own text.
+    """
     state, config, dtype = PartialState(), host.config, host.dtype
     train, count, budget = what_to_train(host, recipe), recipe.kept_count(config), recipe.budget(config)
     transfer_tokens = min(int(budget * TRANSFER_SHARE), MOST_TRANSFER_TOKENS)
@@ -47,6 +50,7 @@ def train_conversion(
     for site in splat_sites(model).values():
         site.splat.float().requires_grad_(True)
     model.load_state_dict(saved, strict=False)
+    calibration = calibrate(model)
 
     def finish(stage: int) -> None:
         if state.is_main_process:
@@ -66,7 +70,7 @@ def train_conversion(
         transfer(model, calibration, transfer_tokens - trial_tokens, seed=recipe.seed + 2, fresh=not count)
         finish(2)
     if before_distillation is not None:
-        before_distillation(model)
+        before_distillation(model, calibration)
     distil(model, calibration, budget - transfer_tokens, train, workspace.folder / "distillation", recipe.seed + 3)
 
     for name, parameter in model.named_parameters():

@@ -30,12 +30,14 @@ RECALL_LENGTH = 512
 class Report:
     """Call `before_distillation`, while the model still has its teacher's weights, and then `finish`."""
 
-    def __init__(self, calibration: Calibration) -> None:
-        self.calibration = calibration
+    calibration: Calibration
+
+    def __init__(self) -> None:
         self.rows: dict[str, dict[str, Any]] = {}
         self.teacher_states: list[Tensor] = []
 
-    def before_distillation(self, model: Any) -> None:
+    def before_distillation(self, model: Any, calibration: Calibration) -> None:
+        self.calibration = calibration
         with tqdm(total=2 if model.can_generate() else 1, desc="Measuring the controls", unit="model") as progress:
             with as_teacher(model):
                 self.rows["teacher"] = self._measure(model)

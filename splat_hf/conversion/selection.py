@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from ..attention_attached import HostCall
 from .calibration import Calibration
-from .teacher import as_teacher, bounded_activations, mismatch, outputs, splat_sites, standing_in
+from .teacher import as_teacher, bounded_activations, gradient_scale, mismatch, outputs, splat_sites, standing_in
 
 ROUNDS = 3
 
@@ -59,6 +59,7 @@ def _benefit(model: Any, batch: dict[str, Tensor], candidates: list[int], level:
         return Blend(site.splat, blends[site.splat_index]) if site.splat_index in candidates else site.splat
 
     with standing_in(model, blended), torch.enable_grad():
-        (mismatch(outputs(model, batch), target, batch) + 1e-12).log().backward()
+        loss = (mismatch(outputs(model, batch), target, batch) + 1e-12).log()
+        (loss * gradient_scale(model.dtype)).backward()
     assert blends.grad is not None
     return -blends.grad

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import kl_div
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..host_attention import attention_modules
@@ -46,26 +48,37 @@ def as_teacher(model: Any) -> Iterator[None]:
 
 @contextmanager
 def bounded_activations(model: Any, tokens: int) -> Iterator[None]:
-    """Recompute each layer during backward, unless all their activations together are small. Dropout stays off."""
+    """Recompute each layer during backward, unless all their activations together are small."""
     config = model.config
     if 24 * tokens * config.hidden_size * config.num_hidden_layers <= ACTIVATION_BUDGET:
         yield
         return
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    # Transformers' own switch needs training mode, which would turn dropout on.
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    wrappers = [vars(layer).get("forward") for layer in layers]  # those of a device map
     try:
         for layer in layers:
-            layer.training = True  # this module alone: it recomputes only in training mode
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         yield
     finally:
-        model.gradient_checkpointing_disable()
-        model.disable_input_require_grads()
-        model.eval()
+        for layer, wrapper in zip(layers, wrappers, strict=True):
+            del layer.forward
+            if wrapper is not None:
+                layer.forward = wrapper
+
+
+def gradient_scale(dtype: torch.dtype) -> float:
+    """What to multiply a loss by, so that gradients do not underflow in fp16. Neither Adam nor a ranking minds."""
+    return 256.0 if dtype == torch.float16 else 1.0
+
+
+def input_device(model: Any) -> torch.device:
+    return next(parameter.device for parameter in model.parameters() if not parameter.is_meta)
 
 
 def on_device(model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    weight = next(parameter for parameter in model.parameters() if not parameter.is_meta)
-    return {name: x.to(weight.device, model.dtype if x.is_floating_point() else None) for name, x in batch.items()}
+    device = input_device(model)
+    return {name: x.to(device, model.dtype if x.is_floating_point() else None) for name, x in batch.items()}
 
 
 def outputs(model: Any, batch: dict[str, Tensor]) -> Tensor:

@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from ..attention_attached import AttachedAttention, HostCall, compact_rotary, unrotate
 from ..ops_layout import Layout
 from .calibration import Calibration
-from .teacher import on_device, splat_sites, standing_in
+from .teacher import gradient_scale, on_device, splat_sites, standing_in
 
 STEP_TOKENS = 1024
 STEPS_PER_BATCH = 8
@@ -95,7 +95,7 @@ class LayerFit(nn.Module):
                     error = error * inputs[3].layout.live[:, None, :, None]
                 loss = (self.project(error.transpose(1, 2).flatten(2)) - bias).float().square().mean()
                 # Layers differ in scale by orders of magnitude, and the log makes their gradients alike.
-                (loss + 1e-20).log().backward()
+                ((loss + 1e-20).log() * gradient_scale(target.dtype)).backward()
             self.optimizer.step()
             self.schedule.step()
             self.optimizer.zero_grad()

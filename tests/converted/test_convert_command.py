@@ -26,7 +26,7 @@ from splat_hf.conversion import checkpoint, distillation, pipeline, teacher
 from splat_hf.conversion.calibration import open_calibration
 from splat_hf.conversion.recipe import Recipe
 
-SMALL = ["--window", "4", "--length", "32", "--tokens", "256", "--num-anchors", "8"]
+SMALL = ["--window", "4", "--length", "32", "--tokens", "384", "--num-anchors", "8"]
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
@@ -120,11 +120,15 @@ def test_held_out_text_is_never_trained_on(files):
     assert not any(tuple(batch["input_ids"][0].tolist()) in trained for batch in calibration.held_out)
 
 
-def test_recomputing_layers_gives_the_same_checkpoint(files, tmp_path, monkeypatch):
-    run(files, tmp_path / "kept", "--softmax-layers", "1")
-    monkeypatch.setattr(teacher, "ACTIVATION_BUDGET", 0)
-    run(files, tmp_path / "recomputed", "--softmax-layers", "1")
-    assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("kept", "recomputed")))
+def test_recomputing_layers_gives_the_same_weights_and_leaves_the_callers_seed(files, monkeypatch):
+    host, results = tiny_host("opt", dropout=0.5), []
+    state = torch.get_rng_state(), random.getstate()
+    for budget in (teacher.ACTIVATION_BUDGET, 0):
+        monkeypatch.setattr(teacher, "ACTIVATION_BUDGET", budget)
+        model = convert(host, 4, 2, 1, data=files / "text.txt", tokenizer=tiny_tokenizer(), tokens=256, length=32)
+        results.append(model.state_dict())
+    assert_close(*results)
+    assert torch.equal(torch.get_rng_state(), state[0]) and random.getstate() == state[1]
 
 
 def test_an_interrupted_run_is_no_checkpoint_and_resumes_to_the_same_weights(files, tmp_path, monkeypatch, capsys):
@@ -150,9 +154,10 @@ def test_an_interrupted_run_is_no_checkpoint_and_resumes_to_the_same_weights(fil
     assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken")))
 
 
-def test_without_data_a_decoder_samples_its_own_text_in_bf16(files, tmp_path):
-    main(["convert", str(files / "llama"), str(tmp_path), *SMALL, "--dtype", "bfloat16", "--softmax-layers", "0"])
-    assert {weight.dtype for weight in load_file(tmp_path / "model.safetensors").values()} == {torch.bfloat16}
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_without_data_a_decoder_samples_its_own_text_in_half_precision(files, tmp_path, dtype):
+    main(["convert", str(files / "llama"), str(tmp_path), *SMALL, "--dtype", dtype, "--softmax-layers", "0"])
+    assert {weight.dtype for weight in load_file(tmp_path / "model.safetensors").values()} == {getattr(torch, dtype)}
     sizes = json.loads((tmp_path / "conversion.json").read_text())["rows"]["converted"]["cache_bytes"]
     assert sizes["32"] == sizes["128"]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from tiny import PAD, tiny_converted, tiny_host, tokens
+from tiny import PAD, cache_of, tiny_converted, tiny_host, tokens
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel
 
@@ -80,3 +80,6 @@ def test_an_input_beyond_the_hosts_positions_is_refused_with_the_limit(family, l
     assert model(tokens(1, limit))[0].shape[1] == limit
     with pytest.raises(ValueError, match=f"positions for {limit}"):
         model(tokens(1, limit + 1))
+    if family in DECODERS:
+        with pytest.raises(ValueError, match=f"positions for {limit}"):
+            model(tokens(1, 1), **cache_of(model(tokens(1, limit), use_cache=True)))

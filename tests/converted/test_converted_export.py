@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from tiny import run_without_package, tiny_converted, tiny_host, tokens
 from torch.testing import assert_close
@@ -148,6 +149,31 @@ def test_converting_leaves_the_source_model_alone():
     assert teacher.config.to_dict() == config
 
 
+def test_a_save_that_would_lose_something_is_refused(tmp_path):
+    model = tiny_converted()
+    (tmp_path / "cache.py").write_text("mine = 1")
+    with pytest.raises(ValueError, match=r"overwrite.*cache\.py"):
+        model.save_pretrained(tmp_path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine = 1"]
+    with pytest.raises(ValueError, match="without its splat layers"):
+        model.model.save_pretrained(tmp_path / "trunk")
+    model.config.window = 16
+    with pytest.raises(ValueError, match="changed after the model was built"):
+        model.save_pretrained(tmp_path / "edited")
+
+
+def test_an_adapter_on_a_fresh_conversion_does_not_name_the_teacher_as_its_base(tmp_path):
+    tiny_host().save_pretrained(tmp_path)
+    model = get_peft_model(convert(tmp_path), LoraConfig(target_modules="all-linear"))
+    assert not model.active_peft_config.base_model_name_or_path
+
+
+def test_the_experts_kernel_reaches_the_host(tmp_path):
+    tiny_converted("mixtral").save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager")
+    assert model.model.config._experts_implementation == "eager"
+
+
 def test_a_newer_format_is_refused(saved):
     fields = json.loads((saved[0] / "config.json").read_text())
     assert fields["format_version"] == FORMAT_VERSION
@@ -191,10 +217,12 @@ def test_an_unlisted_decoder_on_the_attention_interface_converts(family):
         ("t5", AutoModelForSeq2SeqLM, {"d_ff": 8}, "encoder-decoder"),
         ("bloom", AutoModelForCausalLM, {}, "attention interface"),
         ("cohere", AutoModelForCausalLM, {}, "rotary embedding"),
+        ("cohere", AutoModelForCausalLM, {"dtype": "bfloat16"}, "rotary embedding"),
+        ("smollm3", AutoModelForCausalLM, {"no_rope_layer_interval": 2}, "rotary embedding"),
         ("gpt_oss", AutoModelForCausalLM, {"num_local_experts": 4}, "plain softmax"),
         ("bert", AutoModelForCausalLM, {"is_decoder": True}, "only as an encoder"),
     ],
 )
 def test_what_cannot_be_converted_rightly_is_refused_by_name(family, auto, config, reason):
     with pytest.raises(ValueError, match=f"{family}.*{reason}"):
-        convert(tiny_host(family, auto, **config))
+        convert(tiny_host(family, auto, **config), window=0)
