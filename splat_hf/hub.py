@@ -141,7 +141,13 @@ def keep_private(folder: str | os.PathLike) -> None:
             text = file.read_text(encoding="utf-8")
             if (cleaned := json.loads(text, object_hook=clean)) != json.loads(text):
                 file.write_text(json.dumps(cleaned, indent=2) + "\n", encoding="utf-8")
-    ignore = Path(folder, ".gitignore")
+    _ignore_private_files(Path(folder))
+    if re.fullmatch(r"checkpoint-\d+", Path(folder).name):  # during a run, Trainer uploads the folder above
+        _ignore_private_files(Path(folder).parent)
+
+
+def _ignore_private_files(folder: Path) -> None:
+    ignore = folder / ".gitignore"
     lines = ignore.read_text(encoding="utf-8").splitlines() if ignore.is_file() else []
     if missing := [name for name in PRIVATE_FILES if name not in lines]:
         ignore.write_text("\n".join(lines + missing) + "\n", encoding="utf-8")
@@ -151,10 +157,12 @@ class SplatHubMixin:
     """Makes `push_to_hub` upload a tokenizer and a model card as well. Goes before `PreTrainedModel` in the bases."""
 
     name_or_path: str
+    config: Any
 
     def _upload_modified_files(self, working_dir: str, repo_id: str, *args: Any, **kwargs: Any) -> Any:
         # Both `push_to_hub` and `save_pretrained(push_to_hub=True)` end here, with the checkpoint in `working_dir`.
-        folder, source = Path(working_dir), self.name_or_path
+        # A model that was just converted has no name of its own; its config has the teacher's.
+        folder, source = Path(working_dir), self.name_or_path or self.config.name_or_path
         if source and not (folder / "tokenizer_config.json").exists():
             _copy_tokenizer(source, folder, repo_id, kwargs.get("token"))
         readme = folder / "README.md"

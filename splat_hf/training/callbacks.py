@@ -15,8 +15,10 @@ logger = logging.getLogger(__name__)
 
 PROBE_TOKENS = 1024
 PROBE_ROWS = 64
-COLLAPSED_SHARE = 0.25
-PROGRESS = 0.9
+COLLAPSED_RANK = 0.25
+RISING_RANK = 1.1
+FALLING_LOSS = 0.98
+LEARNED_LOSS = 0.75
 PATIENCE = 2
 
 
@@ -24,17 +26,21 @@ class DivergenceError(ValueError):
     """The loss or a weight is no longer finite."""
 
 
-def is_collapsing(history: Sequence[Mapping[str, float]]) -> bool:
-    """Whether the last checks all have under a quarter of the peak rank, with a loss that has stopped falling.
+def is_collapsing(history: Sequence[Mapping[str, float]], sequence_labels: bool = False) -> bool:
+    """Whether the last checks have under a quarter of the peak rank, and neither rank nor loss is improving.
 
-    Rank alone would mislead: it also falls while a model learns its first statistics, or to tell a few classes apart.
+    Rank alone would mislead. It dips while a new model learns how often each token occurs, and a model with one label
+    for each sequence may rightly keep few directions once it has learned them.
     """
     if len(history) <= PATIENCE:
         return False
     ranks = [check["health/effective_rank"] for check in history]
     losses = [check.get("health/probe_loss", math.inf) for check in history]
-    narrow = max(ranks[-PATIENCE:]) < COLLAPSED_SHARE * max(ranks)
-    return narrow and losses[-1] >= PROGRESS * min(losses[:-PATIENCE])
+    narrow = max(ranks[-PATIENCE:]) < COLLAPSED_RANK * max(ranks)
+    recovering = ranks[-1] > RISING_RANK * ranks[-1 - PATIENCE]
+    learning = losses[-1] < FALLING_LOSS * min(losses[:-PATIENCE])
+    learned = sequence_labels and losses[-1] < LEARNED_LOSS * losses[0]
+    return narrow and not (recovering or learning or learned)
 
 
 class HealthCallback(TrainerCallback):
@@ -107,7 +113,8 @@ class HealthCallback(TrainerCallback):
 
         logs = {f"health/{name}": value for name, value in health.summary().items()}
         history = [entry for entry in state.log_history if "health/effective_rank" in entry]
-        collapsing = is_collapsing([*history, logs])
+        labels = self._probe.get("labels")
+        collapsing = is_collapsing([*history, logs], sequence_labels=labels is not None and labels.ndim == 1)
         if collapsing and not history[-1]["health/collapsing"] and state.is_world_process_zero:
             logger.warning(
                 "This run is collapsing: by step %d the effective rank has fallen from %.1f to %.1f, and the loss has "

@@ -62,7 +62,7 @@ def build_model(recipe: Recipe, config: Any, weights: str | None = None) -> Any:
     auto = getattr(transformers, AUTO_CLASSES[recipe.task])
     if recipe.model is None and weights is None:
         return auto.from_config(config, dtype=recipe.dtype)
-    # Trainer's own resume ignores the key renames of hosts such as GPT-NeoX, so the weights are loaded here.
+    # Trainer's own resume ignores the key renames of plain models such as GPT-NeoX, so the weights are loaded here.
     source = weights if weights and recipe.tune != "lora" else recipe.model
     model, report = _load(auto, source, config, recipe)
     if "score.weight" in _new_weights(report):

@@ -13,7 +13,7 @@ from huggingface_hub import HfApi
 from transformers import Trainer, TrainingArguments, set_seed
 
 from ..evaluation.loading import checked_length, load_config, load_tokenizer
-from ..evaluation.metrics import task_metrics
+from ..evaluation.tables import finite
 from ..hub import UPLOADED_ID, public
 from .arguments import Recipe, parse_arguments
 from .callbacks import HealthCallback
@@ -125,6 +125,8 @@ def _rows(recipe: Recipe, source: str | None, split: str | None) -> Rows:
 
 
 def _compute_metrics(prediction: Any) -> dict[str, float]:
+    from ..evaluation.metrics import task_metrics  # `evaluate` is slow to import, and only labelled tasks need it
+
     return task_metrics(prediction.predictions, prediction.label_ids)
 
 
@@ -138,7 +140,7 @@ def _checkpoint_to_resume(recipe: Recipe, args: TrainingArguments) -> str | None
         complete = [path for path in steps if _is_complete(path)]
         if complete:
             return str(max(complete, key=lambda path: int(path.name.rpartition("-")[2])))
-        if all(path in steps or path.name == "runs" for path in folder.glob("*")):
+        if all(path in steps or path.name in ("runs", ".gitignore") for path in folder.glob("*")):
             logger.warning("%s has no complete checkpoint, so training starts from the beginning.", folder)
             return None
         raise FileExistsError(f"{folder} has other files but no checkpoint to resume. Choose another --output_dir.")
@@ -190,6 +192,9 @@ def _publish(
     history = [entry for entry in trainer.state.log_history if "health/effective_rank" in entry]
     measured = results | {key: value for key, value in history[-1].items() if key.startswith("health/")}
     note = f"After {trainer.state.global_step} steps. `health/` rows are measured on the first training rows."
+    if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
+        measured = {name: value for name, value in results.items() if name.startswith("eval_")}
+        note = f"The best checkpoint of {trainer.state.global_step} steps, chosen on the held-out data."
     if trainer.eval_dataset is None:
         note += " Nothing was measured on held-out data."
     else:
@@ -206,7 +211,7 @@ def _publish(
             sections={"Results": f"{note}\n\n{table(['Measure', 'Value'], rows)}"},
             model=model,
         )
-        Path(staging, "results.json").write_text(json.dumps(measured, indent=2) + "\n", encoding="utf-8")
+        Path(staging, "results.json").write_text(json.dumps(finite(measured), indent=2) + "\n", encoding="utf-8")
         readme = Path(staging, "README.md")
         text = readme.read_text(encoding="utf-8")
         readme.write_text(text.replace(UPLOADED_ID, repo_id or UPLOADED_ID), encoding="utf-8")

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import datasets
 import pytest
-from tiny import tiny_converted, tiny_tokenizer
+from tiny import tiny_converted, tiny_host, tiny_tokenizer
 from workflow import sentences
 
 
@@ -23,6 +23,8 @@ def files(tmp_path_factory):
     for family in ("llama", "gpt_neox"):
         tiny_converted(family, window=4, sinks=1, softmax_layers=[1]).save_pretrained(folder / family)
         tiny_tokenizer().save_pretrained(folder / family)
+    for part in (tiny_host("gpt_neox"), tiny_tokenizer()):  # a softmax model that renames a key on saving
+        part.save_pretrained(folder / "plain")
     rows = list(sentences(64))
     contents = {
         "text.txt": [text for text, _ in rows],

@@ -25,7 +25,8 @@ model = load(source)
 model.push_to_hub("user/model", tags=["mine"])
 record("user/model", model)
 
-args = TrainingArguments(folder / "stock", **QUIET, max_steps=2, hub_model_id="user/stock", hub_token=token)
+publish = {"push_to_hub": True, "hub_model_id": "user/stock", "hub_token": token}
+args = TrainingArguments(folder / "stock", **QUIET, **publish, max_steps=2, save_steps=1)
 rows = [{"input_ids": tokens[0], "labels": tokens[0]}]
 trainer = Trainer(model, args, train_dataset=rows, processing_class=AutoTokenizer.from_pretrained(source))
 trainer.train()

@@ -120,6 +120,15 @@ def test_accumulating_two_batches_equals_one_of_twice_the_size(files, tmp_path, 
     assert largest_difference(tmp_path / "one", tmp_path / "two") < 1e-5
 
 
+def test_the_best_checkpoint_becomes_the_final_model(files, tmp_path):
+    # Taking the highest loss as the best makes the first checkpoint win.
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    steps = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "per_device_eval_batch_size": 64}
+    run(tmp_path, model=files.plain, data=files.text, eval_data=files.text, **best, **steps)
+    assert largest_difference(tmp_path, tmp_path / "checkpoint-1") == 0
+    assert largest_difference(tmp_path, tmp_path / "checkpoint-2") > 0
+
+
 KILL_WHILE_SAVING = """
 import os, signal, sys
 from transformers import Trainer
@@ -132,7 +141,7 @@ main(["train", *sys.argv[1:]])
 
 
 def test_a_run_killed_while_saving_resumes_to_the_same_weights(files, tmp_path):
-    # GPT-NeoX renames a key on saving; the warm-up and Muon each carry something across the break.
+    # The warm-up and Muon each carry something across the break.
     options = {"model": files.gpt_neox, "data": files.documents, "max_steps": 6, "save_steps": 2}
     options |= {"muon": True, "address_warmup_steps": 5}
     killed = python("-c", KILL_WHILE_SAVING, *flags(**SMALL | options, output_dir=tmp_path / "broken"), check=False)
@@ -150,12 +159,15 @@ def test_a_run_killed_while_saving_resumes_to_the_same_weights(files, tmp_path):
     [
         {"streaming": True, "per_device_train_batch_size": 32, "max_length": 40},  # past the end of the file
         {"tune": "lora"},
+        {"model": "plain"},
         {"tune": "splat", "task": "classification"},
         {"task": "masked_lm", "model": None, "config": NATIVE},
     ],
-    ids=["stream", "lora", "splat", "masked"],
+    ids=["stream", "lora", "plain", "splat", "masked"],
 )
 def test_resuming_equals_an_unbroken_run(files, tmp_path, options):
+    if options.get("model") == "plain":
+        options = {"model": files.plain}
     common = {"model": files.llama, "tokenizer": files.llama, "data": files.classes, "max_steps": 5, "save_steps": 3}
     run(tmp_path / "whole", **common | options)
     shutil.copytree(tmp_path / "whole" / "checkpoint-3", tmp_path / "resumed" / "checkpoint-3")

@@ -101,7 +101,7 @@ def test_a_non_finite_step_stops_before_the_good_checkpoint_is_replaced(tmp_path
     trainer.add_callback(HealthCallback(trainer))
     with pytest.raises(DivergenceError, match="step 3: " + ("the loss" if moment == "on_step_begin" else "a weight")):
         trainer.train()
-    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-2"]
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
     assert all(weight.isfinite().all() for weight in weights(tmp_path / "checkpoint-2").values())
 
 
@@ -111,12 +111,21 @@ def test_a_non_finite_step_stops_before_the_good_checkpoint_is_replaced(tmp_path
         ([46, 20, 6, 5], [7, 7, 7, 7], True),
         ([46, 20, 6, 5], [7, 3, 2, 1], False),  # narrowing, but learning
         ([46, 40, 42, 41], [7, 3, 3, 3], False),  # converged
+        ([46, 3, 4, 5], [7, 6, 6, 6], False),  # recovering from an early dip
         ([46, 40, 42, 5], [7, 3, 3, 3], False),  # one odd check
     ],
 )
 def test_collapse_needs_both_a_low_rank_and_a_stalled_loss(ranks, losses, expected):
     history = [{"health/effective_rank": r, "health/probe_loss": x} for r, x in zip(ranks, losses, strict=True)]
     assert is_collapsing(history) == expected
+
+
+def test_a_classifier_that_has_learned_may_keep_few_directions():
+    def history(*losses):
+        return [{"health/effective_rank": 5 if i else 46, "health/probe_loss": x} for i, x in enumerate(losses)]
+
+    assert not is_collapsing(history(0.69, 0.3, 0.3, 0.3), sequence_labels=True)
+    assert is_collapsing(history(0.69, 0.3, 0.69, 0.69), sequence_labels=True)
 
 
 @pytest.mark.parametrize(("learning_rate", "collapses"), [(3e-3, False), (1.0, True)])
