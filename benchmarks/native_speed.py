@@ -3,7 +3,7 @@
     python benchmarks/native_speed.py [--reference MODULE]
 
 It gives the time per token at 32,768 tokens over that at 2,048. With the importable name of AbstractPhil's
-`causal_hub.py`, it also gives the speedup over that code for a prefill of 2,048 tokens and for a decode step.
+`causal_hub.py`, it also gives the speedup over that code for prefills of 2,048 and 8,192 tokens and for a decode step.
 """
 
 import argparse
@@ -43,17 +43,17 @@ def growth(layer, backward):
 
 
 @torch.no_grad()
-def against_reference(module):
+def against_reference(module, length):
     arguments = {"d": WIDTH, "K": 64, "D": 128, "n_const": 4}
     theirs = importlib.import_module(module).CausalSplatHUB(**arguments)
     ours, cache = from_reference(theirs.state_dict(), **arguments), DynamicCache()
-    prompt, token = torch.randn(1, SHORT + 1, WIDTH).split([SHORT, 1], dim=1)
+    prompt, token = torch.randn(1, length + 1, WIDTH).split([length, 1], dim=1)
     expected, state = theirs.prefill(prompt)
     torch.testing.assert_close(ours(prompt, cache=cache), expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(ours(token, cache=cache), theirs.step(token, state), atol=1e-4, rtol=1e-4)
     prefill = ratio(lambda: theirs.prefill(prompt), lambda: ours(prompt, cache=DynamicCache()))
     step = ratio(lambda: theirs.step(token, state), lambda: ours(token, cache=cache), repeats=(100, 100))
-    return {"block": "causal", "prefill_speedup": round(prefill, 2), "step_speedup": round(step, 2)}
+    return {"prompt": length, "prefill_speedup": round(prefill, 2), "step_speedup": round(step, 2)}
 
 
 if __name__ == "__main__":
@@ -62,7 +62,8 @@ if __name__ == "__main__":
     args = parser.parse_args()
     torch.manual_seed(0)
     if args.reference:
-        print(json.dumps(against_reference(args.reference)))
+        for length in (SHORT, 8192):
+            print(json.dumps(against_reference(args.reference, length)))
     for name, layer in (("bidirectional", SplatAttention(WIDTH)), ("causal", CausalSplatAttention(WIDTH))):
         row = {"forward_growth": growth(layer, backward=False), "training_growth": growth(layer, backward=True)}
         print(json.dumps({"block": name} | row))

@@ -136,8 +136,7 @@ class CausalSplatAttention(CodebookLayer):
             previous, state["previous"] = previous_tokens(x, live, starts, state.get("previous"))
             shares = cast(self.shift, x.dtype).chunk(len(_INITIAL_SHIFT))
             for_query, for_key, value = (torch.lerp(x, previous, share) for share in shares)
-        query = concatenated_code(self.q_proj(for_query), self.anchors, self.options.temperature)
-        codes = concatenated_code(self.k_proj(for_key), self.anchors, self.options.temperature)
+        query, codes = self._address(self.q_proj(for_query), self.k_proj(for_key))
         query, key = zero_padding(query, live), zero_padding(codes, live)
         log_decay = None
         if self.decay_weight is not None:
@@ -154,6 +153,12 @@ class CausalSplatAttention(CodebookLayer):
         scan = scan_step if x.shape[1] == 1 else causal_scan
         numerator, mass, state["memory"] = scan(query, key, value, **context)
         return divide_by_mass(numerator.squeeze(1), mass.squeeze(1), MASS_FLOOR), mass.squeeze(1), codes
+
+    def _address(self, query: Tensor, key: Tensor) -> tuple[Tensor, ...]:
+        """The codes of both. A decode step's time goes on calls rather than on data, so it codes the two in one."""
+        if query.shape[1] == 1:
+            return concatenated_code(torch.cat([query, key], dim=1), self.anchors, self.options.temperature).chunk(2, 1)
+        return tuple(concatenated_code(x, self.anchors, self.options.temperature) for x in (query, key))
 
     @torch.no_grad()
     def diagnose(

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from .ops_precision import NEGLIGIBLE, cast, matmul_dtype, no_autocast, state_dtype
 from .ops_triton import fused_code, use_triton_address
@@ -24,8 +23,9 @@ def inverse_norm(x: Tensor) -> Tensor:
 
 def scaled_anchors(anchors: Tensor, temperature: float | Tensor) -> Tensor:
     """Unit anchors [H, K, D] over their temperature (a number or [H]), in fp32 or better."""
-    unit = normalize(anchors.to(state_dtype(anchors)), dim=-1)
-    return unit / (temperature.reshape(-1, 1, 1) if isinstance(temperature, Tensor) else temperature)
+    anchors = cast(anchors, state_dtype(anchors))
+    norm = torch.linalg.vector_norm(anchors, dim=-1, keepdim=True).clamp_min(_SHORTEST)
+    return anchors / (norm * (temperature.reshape(-1, 1, 1) if isinstance(temperature, Tensor) else temperature))
 
 
 def _along_sphere_(grad_unit: Tensor, unit: Tensor, scale: Tensor) -> Tensor:

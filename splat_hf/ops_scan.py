@@ -325,4 +325,6 @@ class _Average(torch.autograd.Function):
 
 def divide_by_mass(numerator: Tensor, mass: Tensor, floor: float) -> Tensor:
     """numerator [..., V] over max(mass [...], floor)."""
+    if not torch.is_grad_enabled():
+        return numerator / mass.clamp_min(floor).unsqueeze(-1)
     return _Average.apply(numerator, mass, floor)
