@@ -6,7 +6,6 @@ depends on the parameters alone is worked out once for each cache. The maths is 
 Shapes: B batch, H key/value heads, G query heads for each, D head width, F = 2K code width, M = S + W slots.
 """
 
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from .attention_attached import LEAST_MASS, WRITE_RANGE, HostCall, compact_rotar
 from .cache import State
 from .ops_address import scaled_anchors
 from .ops_layout import StepPlan
-from .ops_precision import no_autocast
+from .ops_precision import cast, cheap_calls, no_autocast
 from .ops_scan import scan_step
 from .ops_triton import use_triton
 
@@ -53,8 +52,7 @@ def step_weights(layer: Any, dtype: torch.dtype) -> StepWeights:
 def step(layer: Any, query: Tensor, key: Tensor, value: Tensor, call: HostCall, state: State) -> tuple[Tensor, State]:
     """Query [B, Hq, 1, D], key and value [B, H, 1, D] to the output [B, Hq, 1, D] and the new state."""
     plan = call.layout.step_plan(state["count"], layer.window, layer.sinks, layer.reach)
-    # Inference mode spares each operation the bookkeeping of views and versions, which `no_grad` keeps.
-    with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode():
+    with cheap_calls():
         return _step(layer, query, key, value, call, state, plan), state | {"count": plan.count}
 
 
@@ -75,7 +73,7 @@ def _step(
         weights = cache.derived or step_weights(layer, memory.dtype)
         if not torch.compiler.is_compiling():
             cache.derived = weights
-        both = _as(torch.cat([query, key], dim=2), memory)
+        both = cast(torch.cat([query, key], dim=2), memory.dtype)
         if call.rotary is not None:
             if layout.unrotation is None:
                 identity = torch.eye(width, dtype=both.dtype, device=both.device).expand(batch, 1, -1, -1)
@@ -83,24 +81,20 @@ def _step(
             both = torch.bmm(both.view(batch, -1, width), layout.unrotation)
         codes, strength = _address(both.view(batch, -1, width), weights)
         written = torch.add(plan.log_writes, strength[:, :, -1:].tanh(), alpha=WRITE_RANGE).exp_()
-        numerator, mass = _write_and_read(memory, codes, written, _as(value, memory), weights, plan)
+        numerator, mass = _write_and_read(memory, codes, written, cast(value, memory.dtype), weights, plan)
         mass = mass + LEAST_MASS
         output = torch.bmm((numerator / mass).transpose(0, 1), weights.value_map).transpose(0, 1).unsqueeze(2)
         if layer.window:
             logit = mass.log_().view(batch, heads, -1, 1).add_(strength[:, :, :-1]).view_as(log_total)
             share = logit.addcmul_(weights.gate_slope, log_total, value=-1).sigmoid_().mul_(plan.writes)
-            output = torch.lerp(_as(near, output), output, share)
-    return layout.restore(_as(output, value))
-
-
-def _as(x: Tensor, other: Tensor) -> Tensor:
-    return x if x.dtype == other.dtype else x.to(other.dtype)
+            output = torch.lerp(cast(near, output.dtype), output, share)
+    return layout.restore(cast(output, value.dtype))
 
 
 def _exchange(slots: Tensor, slot: Tensor, new: Tensor, live: Tensor | None) -> Tensor:
     """Put a live token [B, H, 1, D] into its slot, and return the one that was there."""
     old = slots.gather(2, slot)
-    slots.scatter_(2, slot, _as(new if live is None else torch.where(live[:, None, :, None], new, old), old))
+    slots.scatter_(2, slot, cast(new if live is None else torch.where(live[:, None, :, None], new, old), old.dtype))
     return old
 
 
@@ -115,7 +109,7 @@ def _read_window(query: Tensor, state: State, plan: StepPlan, call: HostCall) ->
     weights, values = scores.softmax(dim=-1), state["values"].flatten(0, 1)
     log_total = scores.amax(dim=-1, keepdim=True).sub_(weights.amax(dim=-1, keepdim=True).log_())
     weights = torch.dropout(weights, dropout, train=True) if dropout else weights
-    near = torch.bmm(_as(weights, values).view(len(values), -1, values.shape[1]), values)
+    near = torch.bmm(cast(weights, values.dtype).view(len(values), -1, values.shape[1]), values)
     return near.view(batch, -1, 1, width), log_total
 
 

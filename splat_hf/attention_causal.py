@@ -19,7 +19,7 @@ from .cache import state_layer
 from .ops_address import concatenated_code, unit_vectors
 from .ops_delta import delta_scan, delta_step
 from .ops_position import document_starts, live_tokens, previous_tokens, zero_padding
-from .ops_precision import cast, span_length, state_dtype
+from .ops_precision import cast, cheap_calls, span_length, state_dtype
 from .ops_scan import causal_scan, divide_by_mass, scan_step
 
 MASS_FLOOR = 1e-12
@@ -110,6 +110,14 @@ class CausalSplatAttention(CodebookLayer):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Go through x in spans, so that time and working memory per token do not depend on the length."""
         batch, length, width = x.shape
+        if length == 1 and state is not None and not torch.is_grad_enabled():
+            advanced = dict(state)
+            with cheap_calls():
+                read = cast(self._read(x, live, starts, advanced)[0], x.dtype)
+            for name, tensor in advanced.items():
+                if tensor is not state[name]:
+                    state[name].copy_(tensor)
+            return self.o_proj(self.v_proj(read)), state
         code_width = 2 * self.options.num_codebooks * self.options.num_anchors
         span = span_length(x, 4 * batch * max(width, code_width), self.options.chunk_size)
         project = self._projection(x)
