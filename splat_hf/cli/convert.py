@@ -35,7 +35,7 @@ def main(argv: list[str]) -> None:
     add("--window", type=int, metavar="N", help="latest tokens attended to exactly (default: 64; 0 is pure splat)")
     add("--sinks", type=int, metavar="N", help="first tokens attended to exactly (default: 4)")
     add("--num-anchors", type=int, metavar="N", help="anchors in each KV head's codebook (default: 64)")
-    add("--tokens", type=int, metavar="N", help="the training budget (default: 49152; encoders: 400000)")
+    add("--tokens", type=int, metavar="N", help="the training budget (default: 49152; encoders: 300000)")
     add("--length", type=int, metavar="N", help="tokens in a training sequence (default: 1024; encoders: 256)")
     add(
         "--train",

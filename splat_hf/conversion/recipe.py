@@ -12,7 +12,7 @@ from ..modeling_host import position_limit
 from .attach import ENCODERS
 
 TRAINED = ("splat", "lora", "full")
-DECODER_TOKENS, ENCODER_TOKENS = 49_152, 400_000
+DECODER_TOKENS, ENCODER_TOKENS = 49_152, 300_000
 DECODER_LENGTH, ENCODER_LENGTH = 1024, 256
 
 
