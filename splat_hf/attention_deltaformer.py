@@ -4,24 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
+from transformers.cache_utils import Cache
 
 from .attention_codebook import check_input
 from .attention_softmax import RotaryHeads, place
 from .ops_deltaformer import deltaformer_solve
 from .ops_position import zero_padding
-
-
-class DeltaFormerCacheLayer(DynamicLayer):
-    """Keys, and solved values U in the place of V. Defining it teaches `DynamicCache(config=...)` the layer type."""
-
-    _layer_type = "deltaformer_attention"
-
-
-class StaticDeltaFormerCacheLayer(StaticLayer):
-    """The same for `StaticCache`."""
-
-    _layer_type = "deltaformer_attention"
 
 
 class DeltaFormerAttention(RotaryHeads):

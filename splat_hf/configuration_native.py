@@ -4,8 +4,6 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import configuration_utils
-
 from .attention_options import (
     BidirectionalOptions,
     CausalOptions,
@@ -28,11 +26,6 @@ _BIDIRECTIONAL = (
     *("window_overlap", "min_window_width", "global_fraction", "train_windows"),
 )
 
-# Trainer reads a checkpoint's config.json with the base config class, which refuses layer types it has not heard of.
-for _name in ("ALLOWED_LAYER_TYPES", "ALLOWED_ATTN_LAYER_TYPES"):
-    if (_allowed := getattr(configuration_utils, _name, None)) and "deltaformer_attention" not in _allowed:
-        setattr(configuration_utils, _name, (*_allowed, "deltaformer_attention"))
-
 
 @dataclass
 class NativeOptions:
@@ -49,6 +42,7 @@ class NativeOptions:
     intermediate_size: Any = None
     is_causal: bool = True
     layer_types: Any = None
+    deltaformer_layers: Any = None
     feed_forward: str = "dense"
     expert_size: Any = None
     rope_theta: Any = None
@@ -118,8 +112,27 @@ class NativeOptions:
             )
         for index, kind in enumerate(self.layer_types):
             require_choice(f"layer_types[{index}]", kind, LAYER_TYPES)
-        if not self.is_causal and "deltaformer_attention" in self.layer_types:
+        self._settle_deltaformer()
+
+    def _settle_deltaformer(self) -> None:
+        """Keep in `layer_types` only names that Transformers knows, and list the DeltaFormer layers apart.
+
+        AutoTokenizer and Trainer read config.json with the base config class, which refuses any other name. To a
+        cache, a DeltaFormer layer is a full-attention one: it holds a key and a (solved) value for each token.
+        """
+        listed = [] if self.deltaformer_layers is None else self.deltaformer_layers
+        with_heads = [index for index, kind in enumerate(self.layer_types) if kind != "linear_attention"]
+        if not isinstance(listed, list | tuple) or any(index not in with_heads for index in listed):
+            raise ValueError(
+                f"deltaformer_layers={listed!r} is not a list of full_attention layers, which are {with_heads}. "
+                'Remove it, and write "deltaformer_attention" in layer_types.'
+            )
+        chosen = [i for i in with_heads if i in listed or self.layer_types[i] == "deltaformer_attention"]
+        if chosen and not self.is_causal:
             raise ValueError("deltaformer_attention is causal. Use is_causal=True, or take it out of layer_types.")
+        self.deltaformer_layers = chosen or None
+        for index in chosen:
+            self.layer_types[index] = "full_attention"
 
     def _settle_feed_forward(self) -> None:
         if self.intermediate_size is None:

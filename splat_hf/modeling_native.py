@@ -117,9 +117,9 @@ def _attention(options: NativeOptions, index: int) -> nn.Module:
     if kind == "linear_attention":
         return SplatAttention(width, **options.splat_keywords(index))
     shared = {"rope_theta": options.rope_theta, "layer_index": index}
-    if kind == "full_attention":
-        return SoftmaxAttention(width, options.num_attention_heads, is_causal=options.is_causal, **shared)
-    return DeltaFormerAttention(width, options.num_attention_heads, **shared)
+    if index in (options.deltaformer_layers or ()):
+        return DeltaFormerAttention(width, options.num_attention_heads, **shared)
+    return SoftmaxAttention(width, options.num_attention_heads, is_causal=options.is_causal, **shared)
 
 
 class NativeLayer(GradientCheckpointingLayer):
@@ -164,6 +164,8 @@ class NativeModel(NativePreTrainedModel):
     def __init__(self, config: SplatConfig) -> None:
         super().__init__(config)
         options = NativeOptions.of(config)
+        # `layer_types` may have been assigned after the config was built.
+        config.layer_types, config.deltaformer_layers = options.layer_types, options.deltaformer_layers
         self.embed_tokens = nn.Embedding(options.vocab_size, options.hidden_size)
         self.layers = nn.ModuleList(NativeLayer(options, index) for index in range(options.num_hidden_layers))
         self.norm = nn.RMSNorm(options.hidden_size, eps=options.rms_norm_eps)

@@ -5,7 +5,7 @@ import torch
 import transformers
 from native_models import DECODERS, KINDS, ids, native
 from safetensors.torch import load_file, save_file
-from tiny import run_without_package
+from tiny import run_without_package, tiny_tokenizer
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -23,6 +23,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("native")
     for kind in KINDS:
         native(kind).save_pretrained(folder / kind)
+    tiny_tokenizer().save_pretrained(folder / "mixed")
     return folder
 
 
@@ -31,6 +32,8 @@ def test_every_tensor_and_head_loads_without_the_package_and_saves_again(folder)
     code = f"""
 import torch, transformers
 from safetensors.torch import save_file
+# Before any of the checkpoint's code has run.
+assert len(transformers.AutoTokenizer.from_pretrained("mixed", trust_remote_code=False)) == 259
 tokens = torch.tensor({ids(1, 11).tolist()})
 for kind, auto in {autos}.items():
     model = getattr(transformers, auto).from_pretrained(kind, trust_remote_code=True)
@@ -62,6 +65,12 @@ def test_another_head_misses_only_its_own_keys(folder, kind, auto):
     assert not report["unexpected_keys"]
     assert_close(model.base_model.state_dict(), native(kind).model.state_dict())
     assert all(parameter.abs().max() < 10 for parameter in model.parameters())
+
+
+def test_a_deltaformer_layer_is_one_again_after_loading(folder):
+    layers = AutoModelForCausalLM.from_pretrained(folder / "mixed").model.layers
+    kinds = [type(layer.self_attn).__name__ for layer in layers]
+    assert kinds == ["CausalSplatAttention", "DeltaFormerAttention", "SoftmaxAttention"]
 
 
 def test_a_missing_splat_parameter_is_initialised_and_its_neighbours_are_kept(tmp_path):

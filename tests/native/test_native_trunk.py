@@ -45,6 +45,7 @@ def test_the_config_survives_a_round_trip(kind):
         ({"temperature": 0.2}, "'temperature'.*address_temperature"),
         ({"layer_types": [SPLAT], "num_hidden_layers": 2}, "layer_types has 1 entries.*one entry per layer"),
         ({"layer_types": [SPLAT, "mamba2"]}, r"layer_types\[1\]='mamba2'.*deltaformer_attention"),
+        ({"layer_types": [SPLAT, SOFTMAX], "deltaformer_layers": [0]}, r"deltaformer_layers=\[0\].*which are \[1\]"),
         ({"layer_types": [DELTAFORMER], "is_causal": False}, "Use is_causal=True"),
         ({"write_rule": "delta", "is_causal": False}, "write_rule='delta' has no effect without is_causal=True"),
         ({"head_gates": True}, "head_gates=True has no effect without is_causal=False"),
