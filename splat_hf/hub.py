@@ -4,13 +4,14 @@ import filecmp
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from huggingface_hub import ModelCard, ModelCardData, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import ModelCard, ModelCardData, file_exists, hf_hub_download, try_to_load_from_cache
 from transformers import AutoTokenizer
-from transformers.utils import logging
+from transformers.utils import cached_file, logging
 
 logger = logging.get_logger(__name__)
 
@@ -163,7 +164,9 @@ class SplatHubMixin:
         # Both `push_to_hub` and `save_pretrained(push_to_hub=True)` end here, with the checkpoint in `working_dir`.
         # A model that was just converted has no name of its own; its config has the teacher's.
         folder, source = Path(working_dir), self.name_or_path or self.config.name_or_path
-        if source and not (folder / "tokenizer_config.json").exists():
+        if source and getattr(self, "main_input_name", None) == "pixel_values":
+            _copy_image_processor(source, folder, repo_id, kwargs.get("token"))
+        elif source and not (folder / "tokenizer_config.json").exists():
             _copy_tokenizer(source, folder, repo_id, kwargs.get("token"))
         readme = folder / "README.md"
         existing = readme.read_text(encoding="utf-8") if readme.exists() else STOCK_CARD
@@ -178,9 +181,6 @@ class SplatHubMixin:
 
 def _copy_tokenizer(source: str, folder: Path, repo_id: str, token: str | bool | None) -> None:
     """Save the tokenizer that came with the model, unless the repository has one of its own."""
-    from huggingface_hub import file_exists
-    from transformers.utils import cached_file
-
     if file_exists(repo_id, "tokenizer_config.json", token=token):
         return
     try:
@@ -188,6 +188,17 @@ def _copy_tokenizer(source: str, folder: Path, repo_id: str, token: str | bool |
         AutoTokenizer.from_pretrained(source, token=token, trust_remote_code=False).save_pretrained(folder)
     except (OSError, ValueError):
         logger.warning("No tokenizer was found beside this model. Upload yours with tokenizer.push_to_hub().")
+
+
+def _copy_image_processor(source: str, folder: Path, repo_id: str, token: str | bool | None) -> None:
+    """The same for a vision model, whose processor is one file."""
+    name = "preprocessor_config.json"
+    if (folder / name).exists() or file_exists(repo_id, name, token=token):
+        return
+    try:
+        shutil.copyfile(str(cached_file(source, name, token=token)), folder / name)
+    except OSError:
+        logger.warning("No image processor was found beside this model. Upload yours with processor.push_to_hub().")
 
 
 def _card_of_same_weights(source: str, folder: Path) -> str | None:

@@ -1,15 +1,18 @@
-"""Watch a run: log its health, say when it collapses, and stop it before a broken checkpoint replaces a good one."""
+"""Callbacks for the stock `Trainer`: one watches a run's health, and one prepares its uploads."""
 
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Trainer, TrainerCallback
+from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from ..evaluation.health import measure_health
+from ..export import check_folder, copy_code
+from ..hub import keep_private
 
 logger = logging.getLogger(__name__)
 
@@ -140,3 +143,20 @@ class HealthCallback(TrainerCallback):
     def _unhook(self) -> None:
         if self._hook is not None:
             self._hook.remove()
+
+
+class HubCallback(TrainerCallback):
+    """Makes each upload of the stock `Trainer` carry the model's code, and leave out `training_args.bin`.
+
+    A Splat model does both when it saves, but Trainer's uploads during a run copy only some of a checkpoint's files,
+    and a PEFT model saves its adapter alone.
+    """
+
+    def on_push_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not args.should_save:
+            return
+        Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+        keep_private(args.output_dir)
+        if isinstance(model := kwargs["model"], PreTrainedModel) and model.config.model_type == "splat":
+            check_folder(args.output_dir)
+            copy_code(args.output_dir)

@@ -63,7 +63,8 @@ class Handler(BaseHTTPRequestHandler):
             entries = [(name, len(data), hashlib.sha1(data).hexdigest()) for name, data in files.items()]
             return self.reply([{"type": "file", "path": name, "size": size, "oid": oid} for name, size, oid in entries])
         if not rest or rest.startswith("/revision/"):
-            return self.reply({"id": repo, "sha": revision, "siblings": [{"rfilename": name} for name in files]})
+            siblings = [{"rfilename": name} for name in files]
+            return self.reply({"id": repo, "sha": revision, "tags": [], "siblings": siblings})
         return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=revision)
 
     do_HEAD = do_GET

@@ -5,8 +5,12 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from peft import LoraConfig, get_peft_model
+from tiny import tiny_converted
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 from workflow import QUIET, run
+
+from splat_hf.training.callbacks import HubCallback
 
 assert os.environ["HF_ENDPOINT"].startswith("http://127.0.0.1:")
 source, data, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
@@ -33,6 +37,18 @@ trainer.train()
 trainer.push_to_hub()
 record("user/stock", model)
 record(folder / "stock" / "checkpoint-2", model)
+
+publish = {"push_to_hub": True, "hub_token": token, "max_steps": 1, "save_steps": 1}
+adapted = get_peft_model(load("user/model"), LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+for name, trained in (("unfinished", model), ("adapter", adapted)):
+    args = TrainingArguments(folder / name, **QUIET, **publish, hub_model_id=f"user/{name}")
+    trainer = Trainer(trained, args, train_dataset=rows, callbacks=[HubCallback()])
+    trainer.train()
+trainer.push_to_hub()
+
+tiny_converted("vit", AutoModel, sinks=1).save_pretrained(folder / "vision")
+(folder / "vision" / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')
+AutoModel.from_pretrained(folder / "vision").push_to_hub("user/vision")
 
 for tune in ("full", "lora"):
     publish = {"push_to_hub": True, "hub_model_id": f"user/{tune}", "hub_token": token}

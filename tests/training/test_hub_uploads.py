@@ -66,6 +66,20 @@ def test_an_upload_is_complete_and_holds_no_token_path_or_pickle(hub, repo):
         assert str(hub.folder.parent).encode() not in content, name
 
 
+def test_the_callback_adds_code_to_an_upload_during_a_run(hub):
+    assert {name for name in hub.repos["user/model"] if name.endswith(".py")} < hub.repos["user/unfinished"].keys()
+
+
+def test_the_callback_keeps_the_pickled_token_out_of_an_adapters_upload(hub):
+    assert TOKEN.encode() in (hub.folder / "adapter" / "training_args.bin").read_bytes()
+    assert "adapter_model.safetensors" in hub.repos["user/adapter"]
+    assert not [name for name, content in hub.repos["user/adapter"].items() if TOKEN.encode() in content]
+
+
+def test_a_vision_model_is_pushed_with_its_image_processor(hub):
+    assert b"ViTImageProcessor" in hub.repos["user/vision"]["preprocessor_config.json"]
+
+
 def test_the_token_is_not_left_in_the_checkpoints_of_a_recipe(hub):
     assert not any(TOKEN.encode() in file.read_bytes() for file in (hub.folder / "full").rglob("*.*") if file.is_file())
 
