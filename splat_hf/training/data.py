@@ -63,6 +63,11 @@ class Rows:
         for part in self.parts():
             yield from part
 
+    def overlaps(self, other: "Rows") -> bool:
+        """Whether both read one of the same files."""
+        saved = [{file["filename"] for file in getattr(rows.dataset, "cache_files", ())} for rows in (self, other)]
+        return bool(set(self.stamps) & set(other.stamps) or saved[0] & saved[1])
+
     def parts(self) -> Iterator[Iterator[dict[str, Any]]]:
         """The rows of each file in turn."""
         if self.dataset is not None:
@@ -197,6 +202,17 @@ def _local_files(source: str, split: str | None) -> list[Path]:
     return []
 
 
+def _split_words(relative: Path) -> set[str]:
+    """The words of a path that may name its split. The outermost part that names exactly one split overrules the
+    rest, so that neither `train_test/test.csv` nor `train/test_pilot.txt` belongs to two."""
+    parts = [set(re.split(r"[^a-z]+", part.lower())) for part in relative.parts]
+    words = set().union(*parts)
+    for part in parts:
+        if len(named := [names for names in SPLIT_WORDS.values() if part & names]) == 1:
+            return words.difference(*SPLIT_WORDS.values()) | (part & named[0])
+    return words
+
+
 def _folder_files(folder: Path, split: str) -> list[Path]:
     words = {}
     for file in sorted(folder.rglob("*")):
@@ -204,7 +220,7 @@ def _folder_files(folder: Path, split: str) -> list[Path]:
         hidden = any(part.startswith((".", "__")) for part in relative.parts)
         notice = file.stem.lower() in ("readme", "license", "licence", "dataset_info", "dataset_infos")
         if file.is_file() and not hidden and not notice:
-            words[file] = set(re.split(r"[^a-z]+", str(relative).lower()))
+            words[file] = _split_words(relative)
     readable = [file for file in words if file.suffix.lower() in SUFFIXES]
     if not readable:
         raise FileNotFoundError(f"{folder} holds no file ending in {', '.join(SUFFIXES)}.")

@@ -44,7 +44,9 @@ def train(argv: Sequence[str]) -> dict[str, float]:
         if args.hub_revision:
             hub.create_branch(repo_id, branch=args.hub_revision, exist_ok=True)
 
-    results = {"train_loss": trainer.train(resume_from_checkpoint=checkpoint).training_loss}
+    loss = trainer.train(resume_from_checkpoint=checkpoint).training_loss
+    # Trainer's sum starts again on resuming, so its mean is then not the run's: it is 0 if no step was left.
+    results = {} if checkpoint else {"train_loss": loss}
     model = _finished_model(trainer, recipe)
     if trainer.eval_dataset is not None:
         scores = trainer.evaluate()
@@ -65,7 +67,7 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
     held_out = None
     if recipe.eval_data or recipe.eval_split:
         held_out = _rows(recipe, recipe.eval_data or recipe.data, recipe.eval_split or "validation")
-        if held_out.stamps and held_out.stamps == rows.stamps and not recipe.eval_data:
+        if not recipe.eval_data and held_out.overlaps(rows):
             raise ValueError(f"{recipe.data} has no separate split {recipe.eval_split!r}. Give --eval_data.")
     elif args.eval_strategy != "no":
         raise ValueError("--eval_strategy needs --eval_data or --eval_split.")

@@ -126,6 +126,14 @@ def test_a_folder_never_mixes_its_splits(tmp_path):
         read_texts(str(tmp_path), split="other")
 
 
+def test_a_path_that_names_two_splits_belongs_to_one(tmp_path):
+    for name in ("train_test/train", "train_test/test", "train/test_pilot"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write(tmp_path, f"{name}.csv", f"text\n{name}\n")
+    assert set(read_texts(str(tmp_path))) == {"train_test/train", "train/test_pilot"}
+    assert list(read_texts(str(tmp_path), split="test")) == ["train_test/test"]
+
+
 def test_only_a_hub_name_reaches_the_hub_loader(tmp_path, monkeypatch):
     calls = []
 

@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 
+import datasets
 import pytest
 import torch
 from tiny import tiny_host, tiny_tokenizer
@@ -53,6 +54,26 @@ def test_a_run_never_overwrites_other_work(files, tmp_path):
             run(tmp_path, model=files.llama, data=files.text, resume_from_checkpoint=resume)
     with pytest.raises(ValueError, match="would overwrite"):
         run(files.llama, model=files.llama, data=files.text)
+
+
+def test_training_rows_are_never_scored_as_a_held_out_split(files, tmp_path):
+    rows = datasets.Dataset.from_dict({"text": ["one film", "another film"]})
+    rows.save_to_disk(tmp_path / "whole")
+    with pytest.raises(ValueError, match="no separate split 'test'"):
+        run(tmp_path / "out", model=files.llama, data=tmp_path / "whole", eval_split="test")
+    datasets.DatasetDict(train=rows, test=rows).save_to_disk(tmp_path / "split")
+    assert "eval_loss" in run(tmp_path / "out", model=files.llama, data=tmp_path / "split", eval_split="test")
+
+
+def test_resuming_a_finished_run_publishes_no_loss_of_zero(files, tmp_path):
+    assert run(tmp_path, model=files.llama, data=files.text)["train_loss"] > 0
+    run(tmp_path, model=files.llama, data=files.text, resume_from_checkpoint="last")
+    assert "train_loss" not in (tmp_path / "results.json").read_text() + (tmp_path / "README.md").read_text()
+
+
+def test_regression_trains_in_bfloat16(files, tmp_path):
+    options = {"task": "regression", "dtype": "bfloat16", "data": files.scores, "eval_data": files.scores}
+    assert run(tmp_path, model=files.llama, **options)["eval_mse"] < 1.25  # that of the zero head it starts with
 
 
 def test_the_causal_recipe_lowers_perplexity_and_saves_no_pickle(files, tmp_path):
