@@ -160,7 +160,9 @@ class SplatHubMixin:
     name_or_path: str
     config: Any
 
-    def _upload_modified_files(self, working_dir: str, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+    def _upload_modified_files(
+        self, working_dir: str | os.PathLike[str], repo_id: str, *args: Any, **kwargs: Any
+    ) -> Any:
         # Both `push_to_hub` and `save_pretrained(push_to_hub=True)` end here, with the checkpoint in `working_dir`.
         # A model that was just converted has no name of its own; its config has the teacher's.
         folder, source = Path(working_dir), self.name_or_path or self.config.name_or_path
@@ -172,8 +174,8 @@ class SplatHubMixin:
         existing = readme.read_text(encoding="utf-8") if readme.exists() else STOCK_CARD
         if GENERATED in existing or STOCK_CARD in existing:
             card = ModelCard(_card_of_same_weights(source, folder) or render_card(self, source, {}, {}))
-            asked = ModelCard(existing).data.tags if readme.exists() else None  # from push_to_hub(tags=...)
-            card.data.tags = list(dict.fromkeys([*(card.data.tags or []), TAG, *(asked or [])]))
+            asked = ModelCard(existing).data.get("tags") if readme.exists() else None  # from push_to_hub(tags=...)
+            card.data["tags"] = list(dict.fromkeys([*(card.data.get("tags") or []), TAG, *(asked or [])]))
             readme.write_text(str(card).replace(UPLOADED_ID, repo_id), encoding="utf-8")
         keep_private(folder)
         return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)  # type: ignore[misc]

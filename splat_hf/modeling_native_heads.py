@@ -105,7 +105,7 @@ class NativeForMaskedLM(_LanguageModel):
 
 class NativeForSequenceClassification(GenericForSequenceClassification, NativePreTrainedModel):
     def __init__(self, config: SplatConfig) -> None:
-        NativePreTrainedModel.__init__(self, config)
+        NativePreTrainedModel.__init__(self, config)  # type: ignore[call-arg]
         self.num_labels = config.num_labels
         self.model = NativeModel(config)
         self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
@@ -114,7 +114,7 @@ class NativeForSequenceClassification(GenericForSequenceClassification, NativePr
 
 class NativeForTokenClassification(GenericForTokenClassification, NativePreTrainedModel):
     def __init__(self, config: SplatConfig) -> None:
-        NativePreTrainedModel.__init__(self, config)
+        NativePreTrainedModel.__init__(self, config)  # type: ignore[call-arg]
         self.num_labels = config.num_labels
         self.model = NativeModel(config)
         rate = config.hidden_dropout if config.classifier_dropout is None else config.classifier_dropout
@@ -125,7 +125,7 @@ class NativeForTokenClassification(GenericForTokenClassification, NativePreTrain
 
 class NativeForQuestionAnswering(GenericForQuestionAnswering, NativePreTrainedModel):
     def __init__(self, config: SplatConfig) -> None:
-        NativePreTrainedModel.__init__(self, config)
+        NativePreTrainedModel.__init__(self, config)  # type: ignore[call-arg]
         self.model = NativeModel(config)
         self.qa_outputs = nn.Linear(config.hidden_size, 2)
         self.post_init()

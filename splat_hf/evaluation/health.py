@@ -1,7 +1,7 @@
 """What each splat layer does with one batch: the signs of the collapse that the splat attention report describes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ class Health:
 
     def summary(self) -> dict[str, float]:
         """One number a measure: the worst layer's, except for the share, which is the mean."""
-        reducers = {
+        reducers: dict[str, Callable[[list[float]], float]] = {
             "anchor_usage": min,
             "merged_anchors": max,
             "smallest_mass": min,

@@ -73,7 +73,8 @@ class MuonWithAdam(torch.optim.Optimizer):
         if matrices := [group for group in params if group["role"] == "matrix"]:
             self.parts[True] = torch.optim.Muon(matrices, lr=lr, adjust_lr_fn="match_rms_adamw")
         if others := [group for group in params if group["role"] != "matrix"]:
-            self.parts[False] = torch.optim.AdamW(others, lr=lr, **adam_settings | {"fused": None})
+            adam_settings["fused"] = None
+            self.parts[False] = torch.optim.AdamW(others, lr=lr, **adam_settings)
         super().__init__(params, {"lr": lr})
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
