@@ -18,8 +18,8 @@ lint: .venv/installed-dev
 # The cache API differs in the oldest Transformers that we support.
 test-oldest: .venv/installed-dev $(OLDEST)
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/python -c "import transformers; assert transformers.__version__ == '5.17.0'"
-	PYTHONPATH=$(CURDIR)/$(OLDEST) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile \
-		tests/converted/test_converted_*.py tests/native
+	PYTHONPATH=$(CURDIR)/$(OLDEST) OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/python -m pytest -q -p xdist.plugin --numprocesses 2 --dist loadfile tests/converted/test_converted_*.py tests/native
 
 test-install: .venv/installed-dev
 	bash .ci/install-check $(CURDIR)/$(BIN)/python

@@ -104,4 +104,4 @@ class CausalAttachedAttention(AttachedAttention):
         )
         reads = Reads(near, log_total, numerator, mass.unsqueeze(-1), appetite, writes, key_codes, writes)
         kept = {"keys": take(keys, plan.slots), "values": take(values, plan.slots)}
-        return reads, kept | {"memory": memory, "count": plan.count.clone()}
+        return reads, kept | {"memory": memory, "count": plan.document_length.clone()}

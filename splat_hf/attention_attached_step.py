@@ -53,7 +53,7 @@ def step(layer: Any, query: Tensor, key: Tensor, value: Tensor, call: HostCall, 
     """Query [B, Hq, 1, D], key and value [B, H, 1, D] to the output [B, Hq, 1, D] and the new state."""
     plan = call.layout.step_plan(state["count"], layer.window, layer.sinks, layer.reach)
     with cheap_calls():
-        return _step(layer, query, key, value, call, state, plan), state | {"count": plan.count}
+        return _step(layer, query, key, value, call, state, plan), state | {"count": plan.document_length}
 
 
 def _step(

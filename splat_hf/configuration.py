@@ -78,7 +78,7 @@ class SplatConfig(PreTrainedConfig):
         if self.id2label and "num_labels" in kwargs:
             self.num_labels = kwargs["num_labels"]
         self.format_version = FORMAT_VERSION
-        self.backbone_config = backbone_config
+        self.backbone_config: Any = backbone_config
         mirrored = {name: getattr(self, name) for name in _MIRRORED}
         self.update(dataclasses.asdict(options) | mirrored | overrides)
         self.check()

@@ -57,9 +57,10 @@ class SplatPreTrainedModel(SplatHubMixin, PreTrainedModel):
             raise ValueError(
                 f"{public.__name__} does not exist for {getattr(backbone, 'model_type', 'native')} models."
             )
-        if cls.host_class is not None:
-            return cls if cls.host_class is host else _combine(public, host, backbone is not None)
-        return _combine(cls, host, backbone is not None)
+        if cls.host_class is host:
+            return cls
+        stand_in: Any = cls if cls.host_class is None else public
+        return _combine(stand_in, host, backbone is not None)
 
     @classmethod
     def _from_config(cls, config: SplatConfig, **kwargs: Any) -> "SplatPreTrainedModel":
@@ -94,7 +95,7 @@ class SplatPreTrainedModel(SplatHubMixin, PreTrainedModel):
         if writes:
             keep_private(save_directory)
 
-    def _upload_modified_files(self, working_dir: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+    def _upload_modified_files(self, working_dir: str, *args: Any, **kwargs: Any) -> Any:
         # Only files written after the upload was announced count as modified.
         copy_code(working_dir)
         return super()._upload_modified_files(working_dir, *args, **kwargs)
@@ -117,7 +118,7 @@ def _blank(public: type[SplatPreTrainedModel], config: SplatConfig) -> SplatPreT
 
 
 @functools.cache
-def _combine(public: type, host: type, attached: bool) -> type:
+def _combine(public: Any, host: Any, attached: bool) -> type:
     bases = (public, AttachedModelMixin, host) if attached else (public, host)
     members = {"__module__": public.__module__, "__doc__": public.__doc__, "config_class": SplatConfig}
     return type(public.__name__, bases, members | {"host_class": host})

@@ -41,10 +41,13 @@ def _by_codebook(x: Tensor, token_major: bool) -> Tensor:
 def _oriented(x: Tensor, anchors: Tensor, sharp: bool, token_major: bool) -> tuple[Tensor, Tensor, Tensor]:
     scale = inverse_norm(x)
     unit = cast(x * scale, anchors.dtype)
-    logits = _by_codebook(_by_codebook(unit, token_major) @ anchors.mT, token_major)
-    code = torch.cat([logits, -logits], dim=-1).softmax(dim=-1)
+    # For narrow addresses, a matmul twice as wide is cheaper than negating and joining its result.
+    doubled = x.shape[-1] <= 64
+    directions = torch.cat([anchors, -anchors], dim=-2) if doubled else anchors
+    logits = _by_codebook(_by_codebook(unit, token_major) @ directions.mT, token_major)
+    code = (logits if doubled else torch.cat([logits, -logits], dim=-1)).softmax(dim=-1)
     if sharp and code.dtype != torch.float64:
-        code = code.clamp_min(NEGLIGIBLE)
+        code = code.clamp_min(NEGLIGIBLE) if torch.compiler.is_compiling() else code.clamp_min_(NEGLIGIBLE)
     return code, unit, scale
 
 

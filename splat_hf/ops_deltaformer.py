@@ -1,5 +1,6 @@
-"""DeltaFormer attention: solve (I + diag(β) P) U = V, with P the strictly causal softmax, then attend causally to U.
+"""DeltaFormer attention: causal softmax attention whose values U solve (I + diag(β) P) U = V.
 
+Row i of P is the softmax over the tokens before i.
 The two stages share their scores. With R = P U, which the solve yields anyway, and s_i the share that token i gives
 itself in the second softmax, the output is (1 - s_i) R_i + s_i U_i.
 

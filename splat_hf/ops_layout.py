@@ -26,7 +26,7 @@ class PromptPlan(NamedTuple):
     writes: Tensor  # bool [B, T]: whether that entry is written to the memory, which the query then reads
     starts: Tensor  # bool [B, T]
     slots: Tensor  # [B, S + W]: the pool entries that the cache keeps
-    count: Tensor  # [B]: the length of the last document so far
+    document_length: Tensor  # [B]: the tokens of the last document so far
 
 
 class StepPlan(NamedTuple):
@@ -36,7 +36,7 @@ class StepPlan(NamedTuple):
     log_writes: Tensor  # [B, 1, 1, 1]: 0 or -inf
     fades: Tensor  # [B, 1, 1, 1]: 1 where the memory is kept and written to, which is when it decays
     keeps: Tensor  # [B, 1, 1, 1]: 0 where a new document clears the memory
-    count: Tensor  # [B]
+    document_length: Tensor  # [B]
 
 
 class Layout:
@@ -153,7 +153,7 @@ def _plan_prompt(live: Tensor, starts: Tensor, count: Tensor, window: int, sinks
         writes=live & (rank >= window + sinks),
         starts=starts,
         slots=pool_entry(last_origin + slot_rank),
-        count=total.squeeze(1),
+        document_length=total.squeeze(1),
     )
 
 
@@ -171,5 +171,5 @@ def _plan_step(live: Tensor, starts: Tensor, count: Tensor, window: int, sinks: 
         log_writes=as_bias(writes).view(-1, 1, 1, 1),
         fades=(writes & ~starts).float().view(-1, 1, 1, 1),
         keeps=(~starts).float().view(-1, 1, 1, 1),
-        count=rank + live,
+        document_length=rank + live,
     )

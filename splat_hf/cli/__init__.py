@@ -9,7 +9,6 @@ COMMANDS = {
     "train": "fine-tune or pretrain a model on your data",
     "eval": "measure perplexity, pass-key recall or task metrics",
     "inspect": "show the health of each splat layer",
-    "probe": "run the probes of the splat report",
     "bench": "measure speed and memory beside softmax attention",
 }
 

@@ -77,7 +77,8 @@ def sample_calibration(model: Any, tokenizer: Any, recipe: Recipe) -> Calibratio
     generator = torch.Generator(device).manual_seed(recipe.seed)
     with as_teacher(model), tqdm(total=count * length, desc="Sampling text", unit="token") as progress:
         for size in sizes:
-            samples, cache = [torch.full((size, 1), start, device=device)], {}
+            samples = [torch.full((size, 1), start, device=device)]
+            cache: dict[str, Cache] = {}
             for _ in range(length):
                 output = model(input_ids=samples[-1], use_cache=True, **cache)
                 cache = {name: value for name, value in output.items() if isinstance(value, Cache)}

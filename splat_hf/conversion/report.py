@@ -50,7 +50,8 @@ class Report:
 
     def finish(self, model: Any) -> dict[str, Any]:
         """`rows` maps each variant to its figures. `shares` maps each splat layer to its splat read's mean weight."""
-        rows, shares = {"teacher": self.rows["teacher"]}, {}
+        rows = {"teacher": self.rows["teacher"]}
+        shares: dict[int, float] = {}
         with tqdm(total=2 if model.config.window else 1, desc="Measuring the result", unit="model") as progress:
             rows["converted"] = self._measure(model)
             with _recording_shares(model, shares), torch.no_grad():

@@ -83,7 +83,7 @@ class LayerFit(nn.Module):
         assert call.teacher is not None
         target = call.teacher()[0].transpose(1, 2)
         rows = torch.arange(len(query), device=query.device).tensor_split(self.steps)
-        pieces = [(query[r], key[r], value[r], _rows_of(call, r), target[r]) for r in rows if len(r)]
+        pieces: list[Any] = [(query[r], key[r], value[r], _rows_of(call, r), target[r]) for r in rows if len(r)]
         if self.fresh:
             _center(self.layer, *pieces[0][:4])
             self.fresh = False

@@ -47,7 +47,8 @@ class SoftmaxAttention(nn.Module):
         return self.o_proj(heads.transpose(1, 2).flatten(2))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.merge(scaled_dot_product_attention(*self.project(x), is_causal=self.causal))
+        query, key, value = self.project(x)
+        return self.merge(scaled_dot_product_attention(query, key, value, is_causal=self.causal))
 
 
 class FlaSplatAttention(nn.Module):
