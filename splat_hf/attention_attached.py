@@ -74,7 +74,9 @@ class AttachedAttention(nn.Module):
         self.value_map = nn.Parameter(torch.empty(query_heads, head_dim, head_dim))
         if self.window:
             self.gate_bias = nn.Parameter(torch.empty(query_heads, 1, 1))
-            self.gate_slope = nn.Parameter(torch.empty(query_heads, 1, 1))
+            # Logs, since some hosts' scores are in the tens of thousands, and a step must not depend on that scale.
+            self.gate_log_slope = nn.Parameter(torch.empty(query_heads, 1, 1))  # c
+            self.gate_log_gain = nn.Parameter(torch.empty(query_heads, 1, 1))  # the length of a's unit
             self.gate_center = nn.Parameter(torch.empty(query_heads, 1, 1))
 
     @torch.no_grad()
@@ -88,7 +90,8 @@ class AttachedAttention(nn.Module):
         init.zeros_(self.value_map)
         if self.window:
             init.constant_(self.gate_bias, -1.7)
-            init.ones_(self.gate_slope)
+            init.zeros_(self.gate_log_slope)
+            init.zeros_(self.gate_log_gain)
             init.zeros_(self.gate_center)
 
     def address_parameters(self) -> Iterator[nn.Parameter]:
@@ -116,8 +119,9 @@ class AttachedAttention(nn.Module):
         """The weight of the splat read in the output, [B, Hq, T, 1]."""
         if reads.log_total is None:
             return torch.ones_like(reads.mass)
-        logit = (reads.mass + LEAST_MASS).log() + reads.appetite + self.gate_bias
-        return torch.addcmul(logit, self.gate_slope, self.gate_center - reads.log_total).sigmoid() * reads.reaches
+        slope, gain = (x.to(reads.mass.dtype).exp() for x in (self.gate_log_slope, self.gate_log_gain))
+        logit = (reads.mass + LEAST_MASS).log() + gain * reads.appetite + self.gate_bias
+        return torch.addcmul(logit, slope, self.gate_center - reads.log_total).sigmoid() * reads.reaches
 
     def mix(self, reads: Reads, dtype: torch.dtype) -> Tensor:
         far = (reads.numerator / (reads.mass + LEAST_MASS)).to(dtype)

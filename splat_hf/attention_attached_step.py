@@ -33,10 +33,12 @@ class StepWeights(NamedTuple):
 def step_weights(layer: Any, dtype: torch.dtype) -> StepWeights:
     frame = torch.cat([layer.frame, layer.strength], dim=-1).to(dtype)
     frame[:, -1, :, -1] /= WRITE_RANGE
+    if layer.window:
+        frame[:, :-1, :, -1] *= layer.gate_log_gain.to(dtype).exp().view(len(frame), -1, 1)
     bias = -layer.center.to(dtype) @ frame
     slope = frame.new_zeros(1, 1, 1)
     if layer.window:
-        slope = layer.gate_slope.to(dtype)
+        slope = layer.gate_log_slope.to(dtype).exp()
         bias[:, :-1, 0, -1] += (layer.gate_bias + slope * layer.gate_center).view(len(frame), -1)
     anchors = scaled_anchors(layer.anchors, layer.log_temperature.float().exp()).to(dtype)
     return StepWeights(

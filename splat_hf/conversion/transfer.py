@@ -24,7 +24,8 @@ STEPS_PER_BATCH = 8
 PASSES = 4  # over each batch: a pass costs a layer less than the teacher's reading of it did
 PEAK_RATE = 2e-2
 # Relative step sizes. `strength` and `value_map` sum over a whole head, while a gate is a single number.
-RATE_SCALES = {"strength": 0.25, "value_map": 0.25, "gate_bias": 4.0, "gate_center": 0.0}
+RATE_SCALES = {"strength": 0.25, "value_map": 0.25, "gate_bias": 4.0, "gate_center": 0.0, "gate_log_gain": 0.0}
+USUAL_SPREAD = 1.5  # the standard deviation of a query's features, and of the window's logsumexp
 PROJECTIONS = ("o_proj", "c_proj", "out_proj", "out_lin", "dense", "Wo", "output.dense")
 
 
@@ -129,10 +130,18 @@ def _center(layer: Any, query: Tensor, key: Tensor, value: Tensor, call: HostCal
     def mean(x: Tensor) -> Tensor:
         return (x * weight).sum(dim=(0, 2), keepdim=True)[0] / weight.sum().clamp_min(1)
 
-    layer.center[:, :-1] = mean(unrotate(layout.compact(query), rotary)).unflatten(0, (key.shape[1], -1))
+    def log_excess(x: Tensor) -> Tensor:
+        """By how much each head's spread exceeds the usual one, for which the gate's first values are meant."""
+        return (mean((x - mean(x)).square()).mean(dim=-1, keepdim=True).sqrt() / USUAL_SPREAD).clamp_min(1).log()
+
+    queries = unrotate(layout.compact(query), rotary)
+    layer.center[:, :-1] = mean(queries).unflatten(0, (key.shape[1], -1))
     layer.center[:, -1] = mean(unrotate(keys, rotary))
     if layer.window:
-        layer.gate_center.copy_(mean(layer.read(query, key, value, call).log_total))
+        log_total = layer.read(query, key, value, call).log_total
+        layer.gate_center.copy_(mean(log_total))
+        layer.gate_log_slope.copy_(-log_excess(log_total))
+        layer.gate_log_gain.copy_(-log_excess(queries))
 
 
 def _output_projection(model: nn.Module, site: nn.Module) -> nn.Module:

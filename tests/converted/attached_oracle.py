@@ -47,7 +47,8 @@ def document(layer, query, key, value, angles, softmax, causal):
                 scores = softmax.softcap * torch.tanh(scores / softmax.softcap) if softmax.softcap else scores
                 near = scores.softmax(dim=0) @ value[kv, exact]
                 excess = scores.logsumexp(dim=0) - layer.gate_center[head, 0]
-                logit = mass.log() + appetite[t] + layer.gate_bias[head, 0] - layer.gate_slope[head, 0] * excess
+                slope, gain = layer.gate_log_slope[head, 0].exp(), layer.gate_log_gain[head, 0].exp()
+                logit = mass.log() + gain * appetite[t] + layer.gate_bias[head, 0] - slope * excess
                 output = near + distant.any() * logit.sigmoid() * (output - near)
             rows.append(output)
         outputs.append(torch.stack(rows))

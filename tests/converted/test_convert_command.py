@@ -112,6 +112,17 @@ def test_selection_keeps_the_layer_that_matters(files, needed):
     assert model.config.softmax_layers == [needed]
 
 
+def test_a_host_with_huge_scores_gets_a_gate_that_is_not_saturated(files):
+    host, shares = tiny_host(), []
+    for layer in host.model.layers:
+        layer.self_attn.q_proj.weight.data *= 1000
+    model = convert(host, 4, 2, 0, data=files / "text.txt", tokenizer=tiny_tokenizer(), tokens=512, length=64)
+    splat = model.model.layers[0].self_attn.splat
+    splat.register_forward_pre_hook(lambda layer, args: shares.append(layer.diagnose(*args)["share"]))
+    model(tokens(1, 64))
+    assert ((shares[0] > 1e-4) & (shares[0] < 1 - 1e-4)).float().mean() > 0.8
+
+
 def test_held_out_text_is_never_trained_on(files):
     recipe = Recipe(window=4, length=32)
     calibration = open_calibration([str(files / "text.txt")], tiny_tokenizer(), tiny_host().config, recipe)
