@@ -15,11 +15,11 @@ from transformers.cache_utils import Cache
 
 from .attention_codebook import CodebookLayer, check_input, join_tokens, optional_parameter, split_tokens
 from .attention_options import CausalOptions
-from .cache import state_layer
-from .ops_address import concatenated_code, unit_vectors
+from .cache import SplatCacheLayer, state_layer
+from .ops_address import concatenated_code, scaled_anchors, unit_vectors
 from .ops_delta import delta_scan, delta_step
 from .ops_position import document_starts, live_tokens, previous_tokens, zero_padding
-from .ops_precision import cast, cheap_calls, span_length, state_dtype
+from .ops_precision import cast, cheap_calls, no_autocast, span_length, state_dtype
 from .ops_scan import causal_scan, divide_by_mass, scan_step
 
 MASS_FLOOR = 1e-12
@@ -97,27 +97,39 @@ class CausalSplatAttention(CodebookLayer):
         if cache is None:
             return self.dropout(self._attend(x, live, starts, None)[0])
 
+        layer = state_layer(cache, self.layer_index)
+
         def run(state: dict[str, Tensor] | None, count: int) -> tuple[Tensor, dict[str, Tensor]]:
+            if x.shape[1] == 1 and state and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+                return self._step(x, live, starts, state, layer), state
             if count == x.shape[1]:
                 return self._attend(x, live, starts, state)
             kept_live, kept_starts = (None if flags is None else flags[:, :count] for flags in (live, starts))
             return self._attend(x[:, :count], kept_live, kept_starts, state)
 
-        return self.dropout(state_layer(cache, self.layer_index).advance(run, x.shape[1]))
+        return self.dropout(layer.advance(run, x.shape[1]))
+
+    def _step(
+        self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: dict[str, Tensor], cache: SplatCacheLayer
+    ) -> Tensor:
+        """One token, in place. What depends on the parameters alone is worked out once for each cache."""
+        if cache.derived is None:
+            anchors = scaled_anchors(self.anchors, self.options.temperature)
+            cache.derived = torch.cat([anchors, -anchors], dim=1).mT.contiguous(), self._product(x).mT.contiguous()
+        directions, product = cache.derived
+        advanced = dict(state)
+        with cheap_calls():
+            read = self._read(x, live, starts, advanced, directions)[0]
+        for name, tensor in advanced.items():
+            if tensor is not state[name]:
+                state[name].copy_(tensor)
+        return linear(cast(read, product.dtype), product)
 
     def _attend(
         self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: dict[str, Tensor] | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Go through x in spans, so that time and working memory per token do not depend on the length."""
         batch, length, width = x.shape
-        if length == 1 and state is not None and not torch.is_grad_enabled():
-            advanced = dict(state)
-            with cheap_calls():
-                read = cast(self._read(x, live, starts, advanced)[0], x.dtype)
-            for name, tensor in advanced.items():
-                if tensor is not state[name]:
-                    state[name].copy_(tensor)
-            return self.o_proj(self.v_proj(read)), state
         code_width = 2 * self.options.num_codebooks * self.options.num_anchors
         span = span_length(x, 4 * batch * max(width, code_width), self.options.chunk_size)
         project = self._projection(x)
@@ -128,15 +140,24 @@ class CausalSplatAttention(CodebookLayer):
         return join_tokens(outputs), state
 
     def _projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
-        """o_proj after v_proj. Their product comes from calling them, so adapters and offload hooks still apply."""
+        """o_proj after v_proj, in whichever order is cheaper for x."""
         batch, length, width = x.shape
         if batch * length <= 2 * width:
             return lambda read: self.o_proj(self.v_proj(read))
-        product = self.o_proj(self.v_proj(torch.eye(width, dtype=x.dtype, device=x.device)))
+        product = self._product(x)
         return lambda read: linear(read, product.mT)
 
+    def _product(self, x: Tensor) -> Tensor:
+        """[W, W]. It comes from calling the two projections, so adapters and offload hooks still apply."""
+        return self.o_proj(self.v_proj(torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)))
+
     def _read(
-        self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: dict[str, Tensor]
+        self,
+        x: Tensor,
+        live: Tensor | None,
+        starts: Tensor | None,
+        state: dict[str, Tensor],
+        directions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Advance `state` by one span. Returns the reads [B, T, W], their masses if any, and the key codes."""
         x = for_query = for_key = value = zero_padding(x, live)
@@ -144,7 +165,7 @@ class CausalSplatAttention(CodebookLayer):
             previous, state["previous"] = previous_tokens(x, live, starts, state.get("previous"))
             shares = cast(self.shift, x.dtype).chunk(len(_INITIAL_SHIFT))
             for_query, for_key, value = (torch.lerp(x, previous, share) for share in shares)
-        query, codes = self._address(self.q_proj(for_query), self.k_proj(for_key))
+        query, codes = self._address(self.q_proj(for_query), self.k_proj(for_key), directions)
         query, key = zero_padding(query, live), zero_padding(codes, live)
         log_decay = None
         if self.decay_weight is not None:
@@ -162,11 +183,14 @@ class CausalSplatAttention(CodebookLayer):
         numerator, mass, state["memory"] = scan(query, key, value, **context)
         return divide_by_mass(numerator.squeeze(1), mass.squeeze(1), MASS_FLOOR), mass.squeeze(1), codes
 
-    def _address(self, query: Tensor, key: Tensor) -> tuple[Tensor, ...]:
-        """The codes of both. A decode step's time goes on calls rather than on data, so it codes the two in one."""
-        if query.shape[1] == 1:
-            return concatenated_code(torch.cat([query, key], dim=1), self.anchors, self.options.temperature).chunk(2, 1)
-        return tuple(concatenated_code(x, self.anchors, self.options.temperature) for x in (query, key))
+    def _address(self, query: Tensor, key: Tensor, directions: Tensor | None) -> tuple[Tensor, ...]:
+        """The codes of both. A decode step brings its `directions` [M, D, 2K], and codes the two in few calls."""
+        if directions is None:
+            return tuple(concatenated_code(x, self.anchors, self.options.temperature) for x in (query, key))
+        both = cast(torch.cat([query, key]), directions.dtype).view(-1, *directions.shape[:2]).transpose(0, 1)
+        with no_autocast(both):
+            logits = torch.bmm(both, directions).div_(torch.linalg.vector_norm(both, dim=-1, keepdim=True).add_(1e-30))
+        return logits.softmax(dim=-1).transpose(0, 1).reshape(2, len(query), 1, -1).unbind()
 
     @torch.no_grad()
     def diagnose(

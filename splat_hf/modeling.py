@@ -48,6 +48,7 @@ class SplatPreTrainedModel(SplatHubMixin, PreTrainedModel):
             raise ValueError(f"This is a {config.model_type} model, not a Splat one. Convert it with splat_hf.convert.")
         public = next(base for base in reversed(cls.__mro__) if base.__name__ in AUTO_CLASSES.values())
         backbone = config.backbone_config
+        host: Any
         if backbone is None:
             host = NATIVE_CLASSES.get(public.__name__)
         else:
@@ -95,10 +96,12 @@ class SplatPreTrainedModel(SplatHubMixin, PreTrainedModel):
         if writes:
             keep_private(save_directory)
 
-    def _upload_modified_files(self, working_dir: str, *args: Any, **kwargs: Any) -> Any:
+    def _upload_modified_files(
+        self, working_dir: str | os.PathLike[str], repo_id: str, *args: Any, **kwargs: Any
+    ) -> Any:
         # Only files written after the upload was announced count as modified.
         copy_code(working_dir)
-        return super()._upload_modified_files(working_dir, *args, **kwargs)
+        return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
 
     def _share_host_renames(self) -> None:
         """Some hosts rename keys between file and model, looked up by class name, which all our hosts share."""
