@@ -22,8 +22,7 @@ from .ops_scan import causal_scan
 from .ops_window import window_attention
 
 # Tokens taken at once: few enough for a CPU's cache, or enough to fill an accelerator.
-CPU_SPAN, DEVICE_SPAN = 2048, 16384
-CPU_CHUNK, DEVICE_CHUNK = 32, 64
+CPU_SPAN, DEVICE_SPAN = 512, 16384
 
 
 class CausalAttachedAttention(AttachedAttention):
@@ -102,7 +101,6 @@ class CausalAttachedAttention(AttachedAttention):
             log_decay=self.log_decay(state_dtype(value)) * writes[..., 0],
             starts=plan.starts,
             state=state["memory"],
-            chunk_size=CPU_CHUNK if query.is_cpu else DEVICE_CHUNK,
         )
         reads = Reads(near, log_total, numerator, mass.unsqueeze(-1), appetite, writes, key_codes, writes)
         kept = {"keys": take(keys, plan.slots), "values": take(values, plan.slots)}
