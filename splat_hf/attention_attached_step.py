@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from .attention_attached import LEAST_MASS, WRITE_RANGE, HostCall, compact_rotary, unrotate
 from .cache import State
-from .ops_address import scaled_anchors
+from .ops_address import step_code, step_directions
 from .ops_layout import StepPlan
 from .ops_precision import cast, cheap_calls, no_autocast
 from .ops_scan import scan_step
@@ -40,11 +40,10 @@ def step_weights(layer: Any, dtype: torch.dtype) -> StepWeights:
     if layer.window:
         slope = layer.gate_log_slope.to(dtype).exp()
         bias[:, :-1, 0, -1] += (layer.gate_bias + slope * layer.gate_center).view(len(frame), -1)
-    anchors = scaled_anchors(layer.anchors, layer.log_temperature.float().exp()).to(dtype)
     return StepWeights(
         frame.flatten(0, 1),
         bias.flatten(0, 1),
-        torch.cat([anchors, -anchors], dim=1).mT.contiguous(),
+        step_directions(layer.anchors, layer.log_temperature.float().exp()).to(dtype),
         layer.log_decay(dtype).expm1().unsqueeze(-1),
         layer.value_map + torch.eye(frame.shape[-2], dtype=dtype, device=frame.device),
         slope,
@@ -119,8 +118,7 @@ def _address(both: Tensor, weights: StepWeights) -> tuple[Tensor, Tensor]:
     """Vectors [B, H·(G + 1), D] to their codes [B, H, G + 1, F] and strengths [B, H, G + 1, 1]."""
     (batch, _, width), (heads, _, features) = both.shape, weights.anchors.shape
     framed, strength = torch.baddbmm(weights.frame_bias, both.transpose(0, 1), weights.frame).split([width, 1], dim=-1)
-    unit = framed / torch.linalg.vector_norm(framed, dim=-1, keepdim=True).clamp_min_(1e-12)
-    codes = torch.bmm(unit.view(heads, -1, width), weights.anchors).softmax(dim=-1)
+    codes = step_code(framed.reshape(heads, -1, width), weights.anchors)
     return codes.view(heads, -1, batch, features).movedim(2, 0), strength.view(heads, -1, batch, 1).movedim(2, 0)
 
 

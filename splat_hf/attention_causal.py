@@ -16,7 +16,7 @@ from transformers.cache_utils import Cache
 from .attention_codebook import CodebookLayer, check_input, join_tokens, optional_parameter, split_tokens
 from .attention_options import CausalOptions
 from .cache import SplatCacheLayer, state_layer
-from .ops_address import concatenated_code, scaled_anchors, unit_vectors
+from .ops_address import concatenated_code, step_code, step_directions, unit_vectors
 from .ops_delta import delta_scan, delta_step
 from .ops_position import document_starts, live_tokens, previous_tokens, zero_padding
 from .ops_precision import cast, cheap_calls, no_autocast, span_length, state_dtype
@@ -114,8 +114,7 @@ class CausalSplatAttention(CodebookLayer):
     ) -> Tensor:
         """One token, in place. What depends on the parameters alone is worked out once for each cache."""
         if cache.derived is None:
-            anchors = scaled_anchors(self.anchors, self.options.temperature)
-            cache.derived = torch.cat([anchors, -anchors], dim=1).mT.contiguous(), self._product(x).mT.contiguous()
+            cache.derived = step_directions(self.anchors, self.options.temperature), self._product(x).mT.contiguous()
         directions, product = cache.derived
         advanced = dict(state)
         with cheap_calls():
@@ -189,8 +188,7 @@ class CausalSplatAttention(CodebookLayer):
             return tuple(concatenated_code(x, self.anchors, self.options.temperature) for x in (query, key))
         both = cast(torch.cat([query, key]), directions.dtype).view(-1, *directions.shape[:2]).transpose(0, 1)
         with no_autocast(both):
-            logits = torch.bmm(both, directions).div_(torch.linalg.vector_norm(both, dim=-1, keepdim=True).add_(1e-30))
-        return logits.softmax(dim=-1).transpose(0, 1).reshape(2, len(query), 1, -1).unbind()
+            return step_code(both, directions).transpose(0, 1).reshape(2, len(query), 1, -1).unbind()
 
     @torch.no_grad()
     def diagnose(

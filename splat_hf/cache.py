@@ -1,6 +1,6 @@
 """The constant-size cache layer that splat layers keep inside a stock Transformers `Cache`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -144,6 +144,11 @@ def state_layer(cache: Cache, index: int) -> SplatCacheLayer:
         lengths += [layer.static_length for layer in layers if getattr(layer, "static_length", None)]
         layers[index] = SplatCacheLayer(max(lengths, default=-1 if isinstance(cache, StaticCache) else None))
     return layers[index]
+
+
+def carried_cache(output: Mapping[str, Any]) -> dict[str, Cache]:
+    """A model output's cache as a keyword argument of the next call. Its name differs between Transformers versions."""
+    return {name: value for name, value in output.items() if isinstance(value, Cache)}
 
 
 def cache_bytes(cache: Cache) -> int:

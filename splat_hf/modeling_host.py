@@ -12,6 +12,7 @@ from .attention_attached_encoder import EncoderAttachedAttention
 from .configuration import SplatConfig
 from .configuration_attached import host_reach
 from .host_attention import IMPLEMENTATION, attention_modules, divert_cache
+from .host_feed_forward import feed_in_pieces
 
 
 class AttachedModelMixin:
@@ -35,6 +36,7 @@ class AttachedModelMixin:
             module.splat = new_layer(module, config) if index in config.splat_layers else None
             module.splat_index = index
             module.register_forward_pre_hook(divert_cache, with_kwargs=True)
+        feed_in_pieces(self)
         models = [module for module in self.modules() if isinstance(module, PreTrainedModel)]
         for inner in models[1:]:
             inner.save_pretrained = refuse_to_save_trunk

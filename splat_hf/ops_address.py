@@ -28,6 +28,18 @@ def scaled_anchors(anchors: Tensor, temperature: float | Tensor) -> Tensor:
     return anchors / (norm * (temperature.reshape(-1, 1, 1) if isinstance(temperature, Tensor) else temperature))
 
 
+def step_directions(anchors: Tensor, temperature: float | Tensor) -> Tensor:
+    """[H, D, 2K]: both orientations of the scaled anchors, worked out once for many calls of `step_code`."""
+    scaled = scaled_anchors(anchors, temperature)
+    return torch.cat([scaled, -scaled], dim=1).mT.contiguous()
+
+
+def step_code(x: Tensor, directions: Tensor) -> Tensor:
+    """The oriented code [H, T, 2K] of x [H, T, D], in the fewest calls and with no gradient."""
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(_SHORTEST)
+    return torch.bmm(x, directions).div_(norm).softmax(dim=-1)
+
+
 def _along_sphere_(grad_unit: Tensor, unit: Tensor, scale: Tensor) -> Tensor:
     """The gradient of x from that of unit = x · scale, in place: drop the radial part, then rescale."""
     radial = (grad_unit * unit).sum(dim=-1, keepdim=True)

@@ -19,6 +19,8 @@ from .ops_triton import fused_step, use_triton
 
 # A log-decay that forgets everything. Unlike -inf, it can be multiplied by a zero mask.
 FORGET = -1e4
+# From this many numbers in a head's state, a CPU is faster updating one state in place than keeping one for each chunk.
+LARGE_STATE = 2**18
 
 
 class ChunkDecay(NamedTuple):
@@ -120,32 +122,46 @@ class _Span(NamedTuple):
     written: Tensor  # `value` as it reaches the chunk's end
     decay: ChunkDecay | None
     scores: Tensor
-    entering: Tensor  # [N, B, H, F, V + 1]
-    final: Tensor
 
 
-def _prepare(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor | None, state: Tensor, size: int) -> _Span:
+def _prepare(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor | None, size: int) -> _Span:
     heads = key.shape[1]
     query, key, value = (_fold(x, heads, size) for x in (query, key, pad(value, (0, 1), value=1.0)))
     decay = None if log_decay is None else chunk_decay(_fold(log_decay.unsqueeze(-1), heads, size).squeeze(-1))
     written = value if decay is None else (value * decay.until_end).to(value.dtype)
-    entering, final = _carry(state, key, written, decay)
-    return _Span(query, key, value, written, decay, _causal_(query @ key.mT, decay), entering, final)
+    return _Span(query, key, value, written, decay, _causal_(query @ key.mT, decay))
 
 
 def _add_matmul_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    total.flatten(0, 2).baddbmm_(left.flatten(0, 2), right.flatten(0, 2))
+    total.flatten(0, -3).baddbmm_(left.flatten(0, -3), right.flatten(0, -3))
     return total
+
+
+def _read_in_place(span: _Span, state: Tensor) -> tuple[Tensor, Tensor]:
+    """What each chunk's queries read from the state that enters it, and the last state."""
+    state = state.clone(memory_format=torch.contiguous_format)
+    read = state.new_empty(*span.query.shape[:-1], state.shape[-1])
+    for chunk in range(len(read)):
+        torch.matmul(span.query[chunk], state, out=read[chunk])
+        if span.decay is not None:
+            state.mul_(span.decay.whole[chunk])
+        _add_matmul_(state, span.key[chunk].mT, span.written[chunk])
+    return read, state
 
 
 def _scan_span(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor | None, state: Tensor, size: int
 ) -> tuple[Tensor, Tensor]:
-    span = _prepare(query, key, value, log_decay, state, size)
-    read = span.query @ span.entering.to(query.dtype)
+    span = _prepare(query, key, value, log_decay, size)
+    large = query.device.type == "cpu" and state.shape[-2] * state.shape[-1] >= LARGE_STATE
+    if large and query.dtype == state.dtype and not torch.compiler.is_compiling():
+        read, final = _read_in_place(span, state)
+    else:
+        entering, final = _carry(state, span.key, span.written, span.decay)
+        read = span.query @ entering.to(query.dtype)
     if span.decay is not None:
         _scale_rows_(read, span.decay.since_start)
-    return _unfold(_add_matmul_(read, span.scores, span.value), size), span.final
+    return _unfold(_add_matmul_(read, span.scores, span.value), size), final
 
 
 class _ScanSpan(torch.autograd.Function):
@@ -166,8 +182,9 @@ class _ScanSpan(torch.autograd.Function):
         query, key, value, log_decay, state = ctx.saved_tensors
         size, dtype = ctx.size, query.dtype
         with no_autocast(query):
-            span = _prepare(query, key, value, log_decay, state, size)
+            span = _prepare(query, key, value, log_decay, size)
             decay = span.decay
+            entering, _ = _carry(state, span.key, span.written, decay)
             grad_read = torch.cat([grad_numerator, grad_mass.unsqueeze(-1)], dim=-1).to(dtype)
             grad_read = _fold(grad_read, key.shape[1], size)
             grad_scores = _causal_(grad_read @ span.value.mT, decay)
@@ -176,7 +193,7 @@ class _ScanSpan(torch.autograd.Function):
                 _scale_rows_(grad_read, decay.since_start)
             grad_leaving, grad_state = _carry(grad_final, span.query, grad_read, decay, reverse=True)
             leaving = grad_leaving.to(dtype)
-            grad_query = _add_matmul_(grad_read @ span.entering.to(dtype).mT, grad_scores, span.key)
+            grad_query = _add_matmul_(grad_read @ entering.to(dtype).mT, grad_scores, span.key)
             grad_key = _add_matmul_(span.written @ leaving.mT, grad_scores.mT, span.query)
             grad_log_decay = None
             if decay is None:
@@ -184,7 +201,8 @@ class _ScanSpan(torch.autograd.Function):
             else:
                 grad_written = span.key @ leaving
                 if ctx.needs_input_grad[3]:
-                    grad_log_decay = _decay_gradient(span, decay, grad_query, grad_value, grad_written, grad_leaving)
+                    passing = (entering * grad_leaving).sum(dim=(-2, -1)).unsqueeze(-1) * decay.whole.squeeze(-1)
+                    grad_log_decay = _decay_gradient(span, grad_query, grad_value, grad_written, passing)
                     grad_log_decay = _unfold(grad_log_decay.unsqueeze(-1), size).squeeze(-1)
                 grad_value.addcmul_(grad_written, decay.until_end)
         grad_query, grad_key, grad_value = (_unfold(x, size) for x in (grad_query, grad_key, grad_value[..., :-1]))
@@ -192,15 +210,17 @@ class _ScanSpan(torch.autograd.Function):
 
 
 def _decay_gradient(
-    span: _Span, decay: ChunkDecay, grad_query: Tensor, grad_near: Tensor, grad_written: Tensor, grad_leaving: Tensor
+    span: _Span, grad_query: Tensor, grad_near: Tensor, grad_written: Tensor, passing: Tensor
 ) -> Tensor:
-    """Token t's log-decay scales whatever is written before t and read from t on, so its gradient sums those terms."""
-    dtype = grad_leaving.dtype
+    """Token t's log-decay scales whatever is written before t and read from t on, so its gradient sums those terms.
+
+    `passing` is the term of the state that crosses the whole chunk.
+    """
+    dtype = passing.dtype
     size = span.key.shape[3]
     reads = (span.query * grad_query).sum(dim=-1, dtype=dtype).unflatten(3, (-1, size)).sum(dim=3)
     near_writes = (span.value * grad_near).sum(dim=-1, dtype=dtype)
     far_writes = (span.written * grad_written).sum(dim=-1, dtype=dtype)
-    passing = (span.entering * grad_leaving).sum(dim=(-2, -1)).unsqueeze(-1) * decay.whole.squeeze(-1)
     return (reads - near_writes).flip(-1).cumsum(-1).flip(-1) + far_writes.cumsum(-1) - far_writes + passing
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, Cache, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from splat_hf import convert
 
@@ -80,11 +80,6 @@ def tiny_tokenizer():
 
 def tokens(*shape, seed=0):
     return torch.randint(0, PAD, shape, generator=torch.Generator().manual_seed(seed))
-
-
-def cache_of(output):
-    """The cache of a model output as keyword arguments, under the name that this Transformers version uses."""
-    return {name: value for name, value in output.items() if isinstance(value, Cache)}
 
 
 def run_without_package(code, cwd, **environment):

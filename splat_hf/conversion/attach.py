@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from .. import modeling
 from ..attention_attached import HostCall, compact_rotary, unrotate
+from ..cache import carried_cache
 from ..configuration import AUTO_CLASSES, SplatConfig
 from ..configuration_attached import convertible_layers
 from ..host_attention import attention_modules
@@ -122,8 +123,7 @@ def _check_behaviour(model: Any, tokens: Tensor, expected: Tensor) -> None:
     with standing_in(model, lambda site: new_layer(site, covering)):
         require(_hidden(model, tokens), expected, "its attention is not a plain softmax over dot products")
         prefix = model.base_model(input_ids=tokens[:, :-1], use_cache=True)
-        cache = {name: value for name, value in prefix.items() if isinstance(value, transformers.Cache)}
-        last = _hidden(model, tokens[:, -1:], use_cache=True, **cache)
+        last = _hidden(model, tokens[:, -1:], use_cache=True, **carried_cache(prefix))
         require(last, expected[:, -1:], "it keeps a cache of its own kind")
     if getattr(model.config, "rope_parameters", None):
         here: list[Tensor] = []

@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import Cache, PreTrainedConfig
 
+from ..cache import carried_cache
 from ..evaluation.recall import opening_tokens
 from ..training.data import is_running_text, read_texts
 from .attach import ENCODERS
@@ -81,7 +82,7 @@ def sample_calibration(model: Any, tokenizer: Any, recipe: Recipe) -> Calibratio
             cache: dict[str, Cache] = {}
             for _ in range(length):
                 output = model(input_ids=samples[-1], use_cache=True, **cache)
-                cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
+                cache = carried_cache(output)
                 logits = output.logits[:, -1].to(device, torch.float32)
                 logits[:, tokenizer.all_special_ids] = -torch.inf  # one long document, not many short ones
                 best = logits.topk(min(200, logits.shape[-1]))

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 from tqdm.auto import tqdm
-from transformers import Cache
 
-from ..cache import cache_bytes
+from ..cache import cache_bytes, carried_cache
 from ..evaluation.perplexity import perplexity
 from ..evaluation.recall import passkey_recall
 from ..modeling_host import new_layer
@@ -126,7 +125,7 @@ def _recording_cache(model: Any, sizes: dict[int, int], length: int) -> Iterator
         return args, kwargs | {"use_cache": True}
 
     def record(module: nn.Module, args: Any, output: Any) -> None:
-        sizes[length] = next(cache_bytes(value) for value in output.values() if isinstance(value, Cache))
+        sizes[length] = cache_bytes(*carried_cache(output).values())
 
     with model.register_forward_pre_hook(use_cache, with_kwargs=True), model.register_forward_hook(record):
         yield

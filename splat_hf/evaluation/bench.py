@@ -126,7 +126,7 @@ def measure(plan: Plan, subject: Subject, task: str, rate: float) -> list[Row]:
     groups: dict[int, list[Entry]] = {}
     for length in plan.lengths(subject.case, task):
         for rival in subject.rivals:
-            if task == "decode" and not rival.decodes:
+            if task not in rival.tasks:
                 continue
             tokens = plan.batch * (1 if task == "decode" else length)
             row = rows[length, rival.name] = shared | {"length": length, "tokens": tokens, "rival": rival.name}

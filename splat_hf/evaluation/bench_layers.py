@@ -190,5 +190,7 @@ def layer_rivals(
     if accelerated and importlib.util.find_spec("triton"):
         rivals.append(rival("splat, Triton", block, causal_formula, triton=True, floor_of="splat"))
     if accelerated and importlib.util.find_spec("fla"):
-        rivals.append(rival("fla-core", FlaSplatAttention(block), causal_formula, floor_of="splat", decodes=False))
+        rivals.append(
+            rival("fla-core", FlaSplatAttention(block), causal_formula, floor_of="splat", tasks=("train", "prefill"))
+        )
     return rivals

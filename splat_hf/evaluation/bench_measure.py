@@ -51,7 +51,7 @@ class Rival:
         quadratic: whether its cost per token grows with the length.
         triton: whether it runs with our Triton kernels switched on.
         floor_of: an earlier rival with the same matmuls, if this one hides them inside kernels.
-        decodes: whether it takes part in the decode task.
+        tasks: those that it takes part in.
     """
 
     name: str
@@ -59,7 +59,7 @@ class Rival:
     quadratic: bool = False
     triton: bool = False
     floor_of: str | None = None
-    decodes: bool = True
+    tasks: Sequence[str] = ("train", "prefill", "decode")
 
 
 @dataclass

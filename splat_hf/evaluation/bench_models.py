@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, Cache, LlamaConfig
 
-from ..cache import cache_bytes
+from ..cache import cache_bytes, carried_cache
 from .bench_measure import Rival, Workload, relative_error
 from .loading import is_encoder, load_config, load_model
 
@@ -51,9 +51,9 @@ def load_teacher(name: str | None, device: torch.device, dtype: torch.dtype) -> 
 
 
 def _run(model: Any, tokens: Tensor, cache: dict[str, Cache]) -> tuple[Tensor, dict[str, Cache]]:
-    """The last token's logits, and the cache under whichever name this version of Transformers gives it."""
+    """The last token's logits, and the cache."""
     output = model(tokens, use_cache=True, logits_to_keep=1, **cache)
-    return output.logits, {name: value for name, value in output.items() if isinstance(value, Cache)}
+    return output.logits, carried_cache(output)
 
 
 class _Model:
@@ -121,6 +121,9 @@ def model_rivals(
     rivals = [rival("SDPA", teacher, quadratic=True), rival("splat", pure)]
     if kept := len(hybrid.config.softmax_layers):
         rivals.append(rival(f"splat, {kept} softmax", hybrid, quadratic=True))
+    if not accelerated:  # a control: what the feed-forward's pieces gain with no splat layer at all
+        control = convert(teacher, **options | {"softmax_layers": range(teacher.config.num_hidden_layers)})
+        rivals.append(rival("SDPA, in pieces", control, quadratic=True, tasks=("prefill",)))
     if accelerated and importlib.util.find_spec("triton"):
         rivals.append(rival("splat, Triton", pure, triton=True, floor_of="splat"))
     return rivals

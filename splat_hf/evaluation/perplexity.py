@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import Cache
 
+from ..cache import carried_cache
+
 LOGITS_BUDGET = 2**26  # elements held at once: 256 MiB in fp32
 
 
@@ -39,8 +41,7 @@ def perplexity(model: Any, windows: Tensor) -> float:
             carried: dict[str, Cache] = {}
             for inputs, targets in zip(window[:-1].split(piece), window[1:].split(piece), strict=True):
                 output = model(input_ids=inputs[None], use_cache=len(window) - 1 > piece, **carried)
-                # The cache is taken and returned under one name, which differs between Transformers releases.
-                carried = {name: value for name, value in output.items() if isinstance(value, Cache)}
+                carried = carried_cache(output)
                 logits = output.logits[0].float()
                 total += cross_entropy(logits, targets.to(logits.device), reduction="sum").item()
     return (total / windows[:, 1:].numel()).exp().item()

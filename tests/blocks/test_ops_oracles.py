@@ -61,6 +61,13 @@ def test_scan_equals_the_recurrence(seed, rule, monkeypatch):
     assert_agree(RULES[rule][0], RULES[rule][2], *args, **kwargs)
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_the_scan_of_a_large_state_equals_the_recurrence_and_leaves_the_given_state_alone(seed, monkeypatch):
+    monkeypatch.setattr(ops_scan, "LARGE_STATE", 1)
+    args, kwargs = scan_case(seed, delta=False)
+    assert_agree(causal_scan, ops_naive.naive_causal_scan, *args, **kwargs)
+
+
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("seed", range(8))
 def test_step_equals_the_recurrence_and_reuses_its_state_without_gradients(seed, rule):

@@ -5,12 +5,12 @@ import functools
 
 import pytest
 import torch
-from tiny import PAD, cache_of, tiny_converted, tiny_host, tiny_tokenizer, tokens
+from tiny import PAD, tiny_converted, tiny_host, tiny_tokenizer, tokens
 from torch.testing import assert_close
 from transformers import DynamicCache, pipeline
 
 from splat_hf import convert
-from splat_hf.cache import cache_bytes
+from splat_hf.cache import cache_bytes, carried_cache
 from splat_hf.conversion.attach import DECODERS
 
 close = functools.partial(assert_close, atol=1e-4, rtol=1e-4)
@@ -65,7 +65,7 @@ def test_a_second_turn_with_pads_in_the_middle_equals_the_turns_without_them(mod
     for first, end in [(0, 15), (15, 32), (32, 33), (33, 34), (34, 35), (35, 36)]:
         inputs = {"attention_mask": live[:, :end], "position_ids": positions(live)[:, first:end]}
         output = model(ids[:, first:end], **inputs, **cache, use_cache=True)
-        cache = cache_of(output)
+        cache = carried_cache(output)
         logits.append(output.logits)
     for row, mask in enumerate(live.bool()):
         close(torch.cat(logits, dim=1)[row, mask], model(ids[row, mask][None]).logits[0])
@@ -80,7 +80,7 @@ def test_packed_documents_do_not_see_each_other(model, masked, use_cache):
     output, alone = model(ids[:, :45], **inputs, use_cache=use_cache), model(ids[:, 21:]).logits
     close(output.logits[:, 21:], alone[:, :-1])
     if use_cache:
-        step = model(ids[:, 45:], position_ids=position_ids[:, 45:], attention_mask=mask, **cache_of(output))
+        step = model(ids[:, 45:], position_ids=position_ids[:, 45:], attention_mask=mask, **carried_cache(output))
         close(step.logits, alone[:, -1:])
 
 
@@ -98,7 +98,7 @@ def test_pieces_through_the_cache_equal_one_pass(model, sizes):
     ids, cache, logits = tokens(2, sum(sizes)), {}, []
     for piece in ids.split(sizes, dim=1):
         output = model(piece, **cache, use_cache=True)
-        cache = cache_of(output)
+        cache = carried_cache(output)
         logits.append(output.logits)
     close(torch.cat(logits, dim=1), model(ids).logits)
 
@@ -125,7 +125,7 @@ def test_a_static_cache_generates_what_a_dynamic_one_does(model):
 def test_a_copied_prompt_cache_serves_several_continuations(model):
     prompt = tokens(1, 20)
     with torch.inference_mode():
-        cache = cache_of(model(prompt, use_cache=True))
+        cache = carried_cache(model(prompt, use_cache=True))
     for seed, reused in [(1, copy.deepcopy(cache)), (2, cache)]:
         ids = torch.cat([prompt, tokens(1, seed, seed=seed)], dim=1)
         assert torch.equal(model.generate(ids, **reused, **GREEDY), model.generate(ids, **GREEDY))
@@ -146,14 +146,14 @@ def test_assisted_decoding_equals_greedy_decoding(splat_drafts):
 
 
 def test_a_cache_refuses_to_forget_what_it_did_not_record():
-    (cache,) = cache_of(tiny_converted()(tokens(1, 20), use_cache=True)).values()
+    (cache,) = carried_cache(tiny_converted()(tokens(1, 20), use_cache=True)).values()
     with pytest.raises(ValueError, match="deepcopy"):
         cache.crop(-3)
 
 
 def test_a_cache_made_by_the_user_works_and_one_filled_by_the_teacher_is_refused():
     model, ids = tiny_converted(), tokens(1, 20)
-    ((name, foreign),) = cache_of(tiny_host()(ids, use_cache=True)).items()
+    ((name, foreign),) = carried_cache(tiny_host()(ids, use_cache=True)).items()
     assert torch.equal(model.generate(ids, **{name: DynamicCache()}, **GREEDY), model.generate(ids, **GREEDY))
     with pytest.raises(ValueError, match="filled by a softmax layer"):
         model(ids, **{name: foreign})
@@ -161,7 +161,7 @@ def test_a_cache_made_by_the_user_works_and_one_filled_by_the_teacher_is_refused
 
 def test_with_no_softmax_layer_the_cache_does_not_grow():
     def size(model, length):
-        return cache_bytes(*cache_of(model(tokens(1, length), use_cache=True)).values())
+        return cache_bytes(*carried_cache(model(tokens(1, length), use_cache=True)).values())
 
     linear, hybrid = tiny_converted(softmax_layers=[]), tiny_converted()
     assert size(linear, 1) == size(linear, 512) == size(linear, 8192) > 0

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from tiny import PAD, cache_of, tiny_converted, tiny_host, tokens
+from tiny import PAD, tiny_converted, tiny_host, tokens
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel
 
 from splat_hf import convert
+from splat_hf.cache import carried_cache
 from splat_hf.configuration import AUTO_CLASSES
 from splat_hf.conversion.attach import DECODERS, ENCODERS
 
@@ -83,4 +84,4 @@ def test_an_input_beyond_the_hosts_positions_is_refused_with_the_limit(family, l
         model(tokens(1, limit + 1))
     if family in DECODERS:
         with pytest.raises(ValueError, match=f"positions for {limit}"):
-            model(tokens(1, 1), **cache_of(model(tokens(1, limit), use_cache=True)))
+            model(tokens(1, 1), **carried_cache(model(tokens(1, limit), use_cache=True)))

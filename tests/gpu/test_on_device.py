@@ -6,10 +6,11 @@ import copy
 import pytest
 import torch
 from gpu_device import DEVICE, assert_near, needs_device
-from tiny import cache_of, tiny_converted, tokens
+from tiny import tiny_converted, tokens
 from transformers import DynamicCache
 
 from splat_hf import CausalSplatAttention, DeltaFormerAttention, SplatAttention
+from splat_hf.cache import carried_cache
 
 pytestmark = needs_device
 LAYERS = {
@@ -74,7 +75,7 @@ def test_a_converted_model_prefills_and_decodes_as_on_the_cpu():
     model, cache, logits = model.to(DEVICE), {}, []
     for piece in prompt.to(DEVICE).split([77, 1, 1, 1], dim=1):
         output = model(piece, use_cache=True, **cache)
-        cache = cache_of(output)
+        cache = carried_cache(output)
         logits.append(output.logits)
     assert_near(torch.cat(logits, dim=1), expected, 1e-3)
 

@@ -53,7 +53,8 @@ def timed(rival, length, seconds, started="one run"):
 def test_every_case_is_checked_timed_stored_and_drawn(measure, capsys):
     rows = measure("--lengths 70 90 --softmax-limit 70 --train-limit 70 --plot images/speed.png")
     assert len({(row["case"], row["task"]) for row in rows}) == 8
-    assert {row["rival"] for row in rows if row["case"] == "model"} == {"SDPA", "splat", "splat, 1 softmax"}
+    rivals = {"SDPA", "splat", "splat, 1 softmax", "SDPA, in pieces"}
+    assert {row["rival"] for row in rows if row["case"] == "model"} == rivals
     for row in rows:
         if row["length"] == 90 and row["rival"] != "splat":
             assert "capped at 70" in row["skipped"] and "seconds" not in row
@@ -101,7 +102,7 @@ def test_a_model_that_differs_from_its_teacher_is_never_timed(measure, monkeypat
     monkeypatch.setattr(AttachedAttention, "mix", lambda *args: 2 * mix(*args))
     with pytest.raises(ValueError, match="wrong result"):
         measure("--cases model --tasks prefill --lengths 8")
-    assert [row["rival"] for row in stored() if "seconds" in row] == ["SDPA"]
+    assert [row["rival"] for row in stored() if "seconds" in row] == ["SDPA", "SDPA, in pieces"]
 
 
 @pytest.mark.parametrize("build", [tiny_host, tiny_converted])
