@@ -16,9 +16,9 @@ from transformers import initialization
 from .attention_codebook import CodebookLayer, check_input, join_tokens, optional_parameter, split_tokens
 from .attention_options import BidirectionalOptions
 from .ops_address import scaled_anchors, signed_code, unit_vectors
-from .ops_position import document_starts, live_tokens, rotary_frequencies, rotate, zero_padding
+from .ops_position import document_starts, live_tokens, rotary_frequencies, rotate, window_shares, zero_padding
 from .ops_precision import autocast_dtype, cast, matmul_dtype, no_autocast, span_length, state_dtype
-from .ops_scan import causal_scan, decay_factor, divide_by_mass
+from .ops_scan import causal_scan, divide_by_mass
 
 MASS_FLOOR = 1e-9
 # Codebooks are taken in groups of this many cells. With several groups, backward makes each one's codes again.
@@ -158,8 +158,7 @@ class SplatAttention(CodebookLayer):
             centres = (centres + self.centre_offset).clamp(0, 1)
             widths = widths * cast(self.log_width, widths.dtype).exp()
         widths = widths.clamp_min(max(options.min_window_width, 1e-6))
-        bells = decay_factor(-0.5 * ((span.positions.unsqueeze(-1) - centres * (lengths - 1)) / widths).square())
-        shares = bells / bells.sum(dim=-1, keepdim=True).clamp_min(MASS_FLOOR)
+        shares = window_shares(span.positions, centres * (lengths - 1), widths)
         is_global = torch.arange(options.num_codebooks, device=lengths.device) < options.global_codebooks
         return shares.masked_fill(is_global, 1.0)
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .ops_scan import decay_factor
+
 
 def check_mask(attention_mask: Tensor, x: Tensor) -> None:
     if attention_mask.ndim != 2 or attention_mask.shape[0] != x.shape[0] or attention_mask.shape[1] < x.shape[1]:
@@ -69,3 +71,9 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
+
+
+def window_shares(positions: Tensor, centres: Tensor, widths: Tensor) -> Tensor:
+    """How each of `positions` [...] divides itself among Gaussian windows, whose centres and σ are [..., M]."""
+    bells = decay_factor(-0.5 * ((positions.unsqueeze(-1) - centres) / widths).square())
+    return bells / bells.sum(dim=-1, keepdim=True).clamp_min(1e-9)

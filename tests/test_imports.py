@@ -8,7 +8,7 @@ from pathlib import Path
 import splat_hf
 
 ROOT = Path(splat_hf.__file__).parent
-ORDER = ["ops", "attention", "modeling", "evaluation", "training", "conversion", "cli"]
+ORDER = ["ops", "attention", "modeling", "evaluation", "training", "studies", "conversion", "cli"]
 SHARED = {"cache": "attention", "configuration": "attention"}
 
 

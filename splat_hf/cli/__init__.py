@@ -10,6 +10,8 @@ COMMANDS = {
     "eval": "measure perplexity, pass-key recall or task metrics",
     "inspect": "show the health of each splat layer",
     "bench": "measure speed and memory beside softmax attention",
+    "probe": "check the splat attention report's nine probes",
+    "study": "train small native models to compare blocks and options",
 }
 
 

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from .bench_report import BASELINE, TASK_NAMES, Results, Row, by_table, per_token, speedup
+from .plots import save_figure
 
 _HEADLINES = {"bidirectional": ("train",), "causal": ("train",), "model": ("prefill", "decode")}
 _COLOURS = ("#0072b2", "#009e73", "#cc79a7", "#e69f00")
@@ -31,8 +32,7 @@ def plot_speed(results: Results, path: str | Path) -> Figure:
         f"{machine['dtype']}, threads: {machine['threads']}.",
         fontsize="small",
     )
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=130)
+    save_figure(figure, path)
     return figure
 
 

@@ -28,7 +28,7 @@ def plot_recall(recall: Mapping[str, Mapping[int, Sequence[float]]], depths: Seq
         axes.set(xlabel="prompt length (tokens)", ylabel="depth of the key")
         axes.set_title(name, parse_math=False)
     figure.colorbar(image, ax=panels, label="keys found")
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def plot_layers(layers: Mapping[int, Mapping[str, float]], path: str | Path) -> None:
@@ -43,9 +43,9 @@ def plot_layers(layers: Mapping[int, Mapping[str, float]], path: str | Path) -> 
         axes.set_ylim(bottom=0)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     panels[-1].set_xlabel("layer")
-    _save(figure, path)
+    save_figure(figure, path)
 
 
-def _save(figure: Figure, path: str | Path) -> None:
+def save_figure(figure: Figure, path: str | Path) -> None:
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=150)

@@ -1,0 +1,42 @@
+"""`splat-hf probe [B1 ...]`"""
+
+import argparse
+import json
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="splat-hf probe",
+        description="Run the nine probes of AbstractPhil's splat attention report, and print our figures beside its.",
+    )
+    add = parser.add_argument
+    add("probes", nargs="*", type=str.upper, metavar="PROBE", help="any of B1 to B9; by default all")
+    add("--seed", type=int, default=0, help="for the data and the anchors (0)")
+    add("--samples", type=int, help="vectors for B1 to B4 (200000, as in the report); B7 takes at most 20000")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    args = parser.parse_args(argv)
+
+    from ..evaluation.probe_result import RULE
+    from ..evaluation.probes import NAMES, SAMPLED, SAMPLES, run_probe
+    from ..evaluation.tables import print_table
+
+    names = list(dict.fromkeys(args.probes or NAMES))
+    if unknown := [name for name in names if name not in NAMES]:
+        raise ValueError(f"There is no probe {unknown[0]}. Use any of {', '.join(NAMES)}.")
+    if args.samples is not None and not SAMPLED.keys() & names:
+        raise ValueError(f"--samples has no effect without one of {', '.join(SAMPLED)}.")
+    results = {}
+    for name in names:
+        found = run_probe(name, args.seed, SAMPLES if args.samples is None else args.samples)
+        results[name] = vars(found) | {"figures": [row._asdict() for row in found.figures], "verdict": found.verdict}
+        if not args.json:
+            print(f"{name}. {found.title}: {found.verdict}\n\n{found.setup}\n")
+            rows = [(row.name, row.ours, row.report, "" if row.agrees else "differs") for row in found.figures]
+            print_table(["figure", "ours", "report", ""], rows)
+            print("", *(f"{'holds' if holds else 'FAILS'}: {claim}" for claim, holds in found.claims.items()), sep="\n")
+            print(flush=True)
+    if args.json:
+        print(json.dumps(results, indent=2))
+    else:
+        print_table(["probe", "verdict"], [(name, result["verdict"]) for name, result in results.items()])
+        print(f"\n{RULE}")

@@ -1,0 +1,1 @@
+"""Small training experiments that compare the native blocks and their options."""

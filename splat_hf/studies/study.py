@@ -1,0 +1,47 @@
+"""What a study is: arms to compare, and the measures that a run of one arm returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Arm(NamedTuple):
+    label: str
+    fields: Mapping[str, Any]  # of SplatConfig
+    against: str | None = None  # the arm that it differs from in one thing
+    address_warmup: bool = False
+    sees_previous: bool = False  # whether each input embedding also holds the token before it
+
+
+class Measure(NamedTuple):
+    label: str
+    digits: int = 3
+    compared: bool = False  # whether tables give its paired difference
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Runs are comparable only under equal settings."""
+
+    steps: int
+    learning_rate: float
+    validation: bool = False
+    teacher: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.steps < 1 or not self.learning_rate > 0:
+            raise ValueError("--steps and --learning-rate must be positive.")
+
+
+Run = Callable[[Arm, int], dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Study:
+    """`prepare(texts, settings)` does the work that all runs share, and returns `run(arm, seed)`."""
+
+    name: str
+    arms: Mapping[str, Arm]
+    measures: Mapping[str, Measure]
+    defaults: Settings
+    prepare: Callable[[list[str], Settings], Run]
