@@ -15,7 +15,7 @@ from .study import Arm, Measure, Run, Settings, Study
 SIZE = {"vocab_size": 256, "hidden_size": 64, "num_attention_heads": 2}
 BATCH_TOKENS = 1024
 KEYS = 128  # tokens below this are keys, and the others values
-TRAINED_PAIRS = (4, 8, 16, 32)
+TRAINED_PAIRS, RECALL_ROWS = (4, 8, 16, 32), 200
 TEXT_LENGTH, LONG_TEXT_LENGTH = 128, 1024
 
 _SOFTMAX = {"layer_types": ["full_attention"] * 2}
@@ -69,8 +69,8 @@ def draw_recall(generator: torch.Generator) -> Batch:
 
 @torch.no_grad()
 def recall(model: Any, pairs: int, rewrites: int, validation: bool) -> float:
-    """The share of right answers in 200 new sequences: of rewritten keys if there are any, else of all."""
-    batch, rewritten = recall_batch(200, pairs, rewrites, torch.Generator().manual_seed(int(validation)))
+    """The share of right answers in new sequences: of rewritten keys if there are any, else of all."""
+    batch, rewritten = recall_batch(RECALL_ROWS, pairs, rewrites, torch.Generator().manual_seed(int(validation)))
     parts = batch["input_ids"].to(model.device).split(20)
     answers = torch.cat([model(ids, use_cache=False).logits.argmax(dim=-1) for ids in parts]).cpu()
     scored = rewritten if rewrites else batch["labels"] >= 0

@@ -45,18 +45,22 @@ def run_missing(
 ) -> Iterator[Row]:
     """Train each arm and seed that the file lacks, and append it. Several processes may share one file."""
     digest = hashlib.sha256(" ".join(word for text in texts for word in text.split()).encode()).hexdigest()[:12]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.touch()
-    if any(row["data"] != digest for row in read_rows(path) if row["study"] == study.name):
+
+    def stored() -> list[Row]:
+        return read_rows(path) if path.exists() else []
+
+    if any(row["data"] != digest for row in stored() if row["study"] == study.name):
         raise ValueError(f"{path} holds runs on other data. Name another file with --results.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     shared = {"settings": _recorded(settings), "data": digest, "machine": describe_machine(device, torch.float32)}
     run = None
     for seed in seeds:
         for arm in arms:
-            if any((row["arm"], row["seed"]) == (arm, seed) for row in matching(read_rows(path), study, settings)):
+            if any((row["arm"], row["seed"]) == (arm, seed) for row in matching(stored(), study, settings)):
                 continue
             run = run or study.prepare(texts, settings)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()  # an unwritable file fails before any training
             start = time.process_time()
             row: Row = {"study": study.name, "arm": arm, "seed": seed, "measures": finite(run(study.arms[arm], seed))}
             row |= {"seconds": round(time.process_time() - start, 1)} | shared
