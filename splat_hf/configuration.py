@@ -86,7 +86,7 @@ class SplatConfig(PreTrainedConfig):
     def check(self) -> None:
         """Validate the fields, which `from_pretrained(..., window=32)` and plain assignment can change."""
         if self.backbone_config is None:
-            NativeOptions(**{name: getattr(self, name) for name in _NATIVE})
+            NativeOptions.of(self)
         else:
             self.attached_options().check_against(self.backbone_config)
             if self.output_attentions:

@@ -18,7 +18,7 @@ def feed_in_pieces(model: nn.Module) -> None:
     """Hook each dense feed-forward. Mixtures of experts split their tokens already."""
     for name, module in model.named_modules():
         if name.endswith(".mlp") and _is_dense(module):
-            module.register_forward_pre_hook(_run_early_pieces)
+            module.register_forward_pre_hook(_run_early_pieces, with_kwargs=True)
             module.register_forward_hook(_join_pieces)
 
 
@@ -31,14 +31,16 @@ def _is_dense(module: nn.Module) -> bool:
 
 
 def _is_watched(module: nn.Module) -> bool:
-    """Whether someone else's hook would see pieces where it expects the input, or load offloaded weights for each."""
+    """Whether a hook or a quantiser would see pieces where it expects the input, or weights be loaded for each."""
     hooks = sum(len(part._forward_pre_hooks) + len(part._forward_hooks) for part in module.modules())
-    return hooks > 2 or any("forward" in vars(part) for part in module.modules())
+    hooks += len(nn.modules.module._global_forward_pre_hooks) + len(nn.modules.module._global_forward_hooks)
+    quantised = any("quantized" in type(part).__module__ for part in module.modules())
+    return hooks > 2 or quantised or any("forward" in vars(part) for part in module.modules())
 
 
-def _run_early_pieces(module: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor] | None:
+def _run_early_pieces(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Leave the last piece to the module's own call, and hang the results of the others on it."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or len(args) != 1 or args[0].ndim != 3:
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or kwargs or len(args) != 1 or args[0].ndim != 3:
         return None
     x = args[0]
     count = min(x.shape[0] * x.shape[1] // PIECE_TOKENS, x.shape[1])
@@ -46,7 +48,7 @@ def _run_early_pieces(module: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor]
         return None
     *early, last = (piece.contiguous() for piece in x.tensor_split(count, dim=1))
     last.early_outputs = [module.forward(piece) for piece in early]
-    return (last,)
+    return (last,), kwargs
 
 
 def _join_pieces(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor | None:

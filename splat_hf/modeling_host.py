@@ -113,8 +113,12 @@ def new_layer(module: Any, config: SplatConfig) -> AttachedAttention:
 
 
 def position_limit(host: PreTrainedConfig) -> int | None:
-    """How many tokens a host with learned positions can take. Rotary hosts have no hard limit."""
-    if getattr(host, "rope_parameters", None) or not hasattr(host, "max_position_embeddings"):
+    """How many tokens a host with learned positions can take. Rotary hosts and native models have no hard limit."""
+    if (
+        host.model_type == "splat"
+        or getattr(host, "rope_parameters", None)
+        or not hasattr(host, "max_position_embeddings")
+    ):
         return None
     reserved = host.pad_token_id + 1 if "roberta" in host.model_type else 0
     return host.max_position_embeddings - reserved

@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
 
     from ..conversion import convert
     from ..evaluation import bench_report
-    from ..evaluation.bench import build_subjects, make_plan, run
+    from ..evaluation.bench import build_subjects, default_device, make_plan, run
     from ..evaluation.bench_measure import describe_machine
 
     if plot:  # matplotlib is needed only for this
@@ -46,13 +46,14 @@ def main(argv: list[str]) -> None:
         check_plot_path(plot)
     if report and (inert := [name for name, value in choices.items() if value is not None and name != "device"]):
         raise ValueError(f"--{inert[0].replace('_', '-')} has no effect with --report, which measures nothing.")
-    plan = make_plan(**choices)
-    path = path or Path("benchmarks", "results", f"{plan.device.type}.json")
+    device = choices["device"] or default_device()
+    path = path or Path("benchmarks", "results", f"{device.partition(':')[0]}.json")
     failures = []
     if report:
         results = bench_report.read_results(path)
         print(bench_report.describe(results), bench_report.markdown_tables(results["rows"]), sep="\n\n")
     else:
+        plan = make_plan(**choices)
         results = bench_report.open_results(path, describe_machine(plan.device, plan.dtype))
         print(f"Measuring on {results['machine']['hardware']}, into {path}.", file=sys.stderr)
         for rows in run(plan, build_subjects(plan, convert)):

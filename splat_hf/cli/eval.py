@@ -6,6 +6,11 @@ from itertools import islice
 from typing import Any
 
 TASKS = ("perplexity", "recall", "classification", "regression")
+TASK_OPTIONS = {
+    ("perplexity",): ("windows",),
+    ("recall",): ("depths", "trials", "seed"),
+    ("classification", "regression"): ("metric", "batch_size", "pair_column", "label_column"),
+}
 DEFAULT_LENGTHS = (256, 1024)
 FILLER_TOKENS = 65_536
 
@@ -21,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--windows", type=int, default=8, help="perplexity reads this many times the longest length (8)")
     add("--depths", nargs="+", type=float, default=[0.1, 0.3, 0.5, 0.7, 0.9], help="where keys go, from 0 to 1")
     add("--trials", type=int, default=2, help="keys for each length and depth (2)")
-    add("--seed", type=int, default=0)
+    add("--seed", type=int, default=0, help="for the keys (0)")
     add("--plot", metavar="FILE", help="draw recall by length and depth as a png, svg or pdf")
     add("--metric", action="append", default=[], help="a further `evaluate` metric: a local folder, or a Hub name")
     add("--batch-size", type=int, default=32, help="rows a batch, for classification and regression (32)")
@@ -32,13 +37,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--streaming", action="store_true", help="read a Hub dataset without downloading all of it")
     add("--tokenizer", help="by default the model's own")
     add("--device", help="by default the accelerator, if there is one")
-    add("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
+    add("--dtype", default="float32", choices=("float32", "bfloat16", "float16"), help="to compute in (float32)")
     add("--json", action="store_true", help="print JSON instead of a table")
     return parser
 
 
 def main(argv: list[str]) -> None:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    args = parser.parse_args(argv)
     if min(args.windows, args.trials, args.batch_size) < 1:
         raise ValueError("--windows, --trials and --batch-size must be positive.")
 
@@ -56,8 +62,10 @@ def main(argv: list[str]) -> None:
         raise ValueError("Only perplexity and recall can be measured in one run.")
     if args.plot and "recall" not in args.task:
         raise ValueError("--plot draws recall. Add it to --task.")
-    if args.metric and not labelled:
-        raise ValueError("--metric does nothing without --task classification or regression.")
+    for tasks, options in TASK_OPTIONS.items():
+        for name in options:
+            if getattr(args, name) != parser.get_default(name) and not set(tasks) & set(args.task):
+                raise ValueError(f"--{name.replace('_', '-')} does nothing without --task {' or '.join(tasks)}.")
     columns = {"column": args.text_column, "pair_column": args.pair_column, "label_column": args.label_column}
     rows = Rows(args.data, labelled=labelled, split=args.split, streaming=args.streaming, **columns)
     results = (_score_labels if labelled else _score_language)(args, rows, names, configs)

@@ -29,6 +29,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--plot", metavar="FILE", help="draw the table as a png, svg or pdf")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     args = parser.parse_args(argv)
+    if not args.data and (args.text_column or args.split):
+        raise ValueError("--column and --split have no effect without --data.")
 
     import transformers
 

@@ -13,9 +13,10 @@ import numpy
 import torch
 from transformers import PreTrainedModel
 
+from ..evaluation.loading import load_config
 from .attach import attach, check_host
 from .recipe import Recipe
-from .source import load_config, load_host, load_preprocessor
+from .source import load_host, load_preprocessor
 
 
 def convert(
@@ -49,7 +50,7 @@ def convert(
     >>> splat = convert("HuggingFaceTB/SmolLM2-135M", window=64, sinks=4, softmax_layers=[0, 5])
     """
     recipe = Recipe.of(window=window, sinks=sinks, softmax_layers=softmax_layers, **options)
-    if data is None and (inert := sorted(options.keys() - {"num_anchors"})):
+    if data is None and (inert := sorted(options.keys() - {"num_anchors"}) + ["tokenizer"] * (tokenizer is not None)):
         raise ValueError(f"`{inert[0]}` has no effect without `data`. Pass data to train on, or remove it.")
     if isinstance(model, str | os.PathLike):
         source, config = os.fspath(model), load_config(os.fspath(model))

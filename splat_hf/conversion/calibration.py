@@ -15,6 +15,7 @@ from transformers import Cache, PreTrainedConfig
 from ..cache import carried_cache
 from ..evaluation.recall import opening_tokens
 from ..training.data import is_running_text, read_texts
+from ..training.examples import batched
 from .attach import ENCODERS
 from .recipe import Recipe
 from .teacher import as_teacher, input_device
@@ -72,7 +73,7 @@ def sample_calibration(model: Any, tokenizer: Any, recipe: Recipe) -> Calibratio
     length = recipe.sequence_length(host)
     count = min(max(recipe.budget(host) // length + HELD_OUT_SEQUENCES, LEAST_SEQUENCES), MOST_SAMPLES)
     at_once = min(max(SAMPLING_CACHE // (2 * host.num_hidden_layers * host.hidden_size * length), 1), 32)
-    sizes = [len(group) for group in _groups(range(count), at_once)]
+    sizes = [len(group) for group in batched(range(count), at_once)]
     start = next(i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id, 0) if i is not None)
     device, opening, rows = input_device(model), opening_tokens(tokenizer), []
     generator = torch.Generator(device).manual_seed(recipe.seed)
@@ -96,15 +97,9 @@ def _interleave(streams: Iterable[Iterable[Item]]) -> Iterator[Item]:
     return (item for group in itertools.zip_longest(*streams) for item in group if item is not None)
 
 
-def _groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    items = iter(items)
-    while group := list(itertools.islice(items, size)):
-        yield group
-
-
 def _shuffled_forever(items: Callable[[], Iterable[Item]], size: int, generator: random.Random) -> Iterator[Item]:
     while True:
-        for group in _groups(items(), size):
+        for group in batched(items(), size):
             generator.shuffle(group)
             yield from group
 
@@ -114,7 +109,7 @@ def _sequences(texts: Iterable[str], running: bool, tokenizer: Any, length: int)
     opening = opening_tokens(tokenizer)
     separator = [] if running or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     room, pending = length - len(opening), []
-    for group in _groups(texts, 64):
+    for group in batched(texts, 64):
         for ids in tokenizer(["".join(group)] if running else group, add_special_tokens=False, verbose=False).input_ids:
             pending += ids + separator
         whole = len(pending) // room * room
@@ -138,7 +133,7 @@ def _decoder_calibration(
         rows = _shuffled_forever(lambda: itertools.islice(sequences(), HELD_OUT_SEQUENCES, None), SHUFFLED, generator)
         period = round(1 / PLANTED_SHARE)
         rows = (_plant(row, tokenizer, generator) if index % period == 1 else row for index, row in enumerate(rows))
-        return ({"input_ids": torch.tensor(group)} for group in _groups(rows, max(tokens // length, 1)))
+        return ({"input_ids": torch.tensor(group)} for group in batched(rows, max(tokens // length, 1)))
 
     held_out = [{"input_ids": torch.tensor([row])} for row in first[:HELD_OUT_SEQUENCES]]
     return Calibration(batches, held_out, tokenizer, length)
@@ -197,7 +192,7 @@ def _encoder_calibration(readers: list[Iterable[str]], tokenizer: Any, length: i
 
         def singles() -> Iterator[list[list[int]]]:
             """Batches of rows of about one length, which waste little on padding."""
-            for group in _groups(_interleave(map(training, readers)), 4096):
+            for group in batched(_interleave(map(training, readers)), 4096):
                 rows: list[list[int]] = []
                 for row in sorted(map(encode, group), key=len):
                     if rows and (len(rows) + 1) * len(row) > tokens:
@@ -208,7 +203,7 @@ def _encoder_calibration(readers: list[Iterable[str]], tokenizer: Any, length: i
 
         long = _shuffled_forever(lambda: _interleave(passages(training(r)) for r in readers), 4 * SHUFFLED, generator)
         short = _shuffled_forever(singles, SHUFFLED, generator)
-        return map(padded, _interleave([_groups(long, max(tokens // length, 1)), short]))
+        return map(padded, _interleave([batched(long, max(tokens // length, 1)), short]))
 
     return Calibration(batches, [padded(first), padded([encode(text) for text in used[:32]])], tokenizer, length)
 
@@ -237,6 +232,6 @@ def _image_calibration(sources: Sequence[str], processor: Any, length: int, reci
         def rest() -> Iterator[Any]:
             return itertools.islice(_interleave(readers), HELD_OUT_SEQUENCES, None)
 
-        return map(encode, _groups(_shuffled_forever(rest, SHUFFLED, random.Random(seed)), max(tokens // length, 1)))
+        return map(encode, batched(_shuffled_forever(rest, SHUFFLED, random.Random(seed)), max(tokens // length, 1)))
 
     return Calibration(batches, [encode(first[:HELD_OUT_SEQUENCES])], processor, length)

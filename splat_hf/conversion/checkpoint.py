@@ -10,13 +10,14 @@ import torch
 from accelerate import PartialState
 from transformers import AutoModelForCausalLM
 
+from ..evaluation.loading import load_config
 from .attach import check_host
 from .calibration import open_calibration, sample_calibration
 from .pipeline import train_conversion, what_to_train
 from .recipe import Recipe
 from .report import Report
 from .report_display import save_report
-from .source import copy_sentence_transformer_files, host_auto_class, load_config, load_host, load_preprocessor
+from .source import copy_sentence_transformer_files, host_auto_class, load_host, load_preprocessor
 from .workspace import Workspace, check_output
 
 

@@ -11,9 +11,10 @@ from peft import LoraConfig, LoraModel
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.data import IterableDataset
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 from transformers.pytorch_utils import Conv1D
 
+from ..training.arguments import OneDeviceArguments
 from .calibration import Batch, Calibration
 from .teacher import as_teacher, bounded_activations, gradient_scale, mismatch, outputs, splat_sites
 from .transfer import STEP_TOKENS, one_cycle, parameter_groups
@@ -110,13 +111,6 @@ class _Stream(IterableDataset):
         return self.calibration.batches(self.tokens, self.seed)
 
 
-class _Arguments(TrainingArguments):
-    @property
-    def n_gpu(self) -> int:
-        """One process never copies the model to more GPUs: they may hold its other layers."""
-        return min(super().n_gpu, 1)
-
-
 def distil(model: Any, calibration: Calibration, tokens: int, train: str, folder: Path, seed: int) -> None:
     """Train `model` in place on about `tokens` tokens, from the last checkpoint in `folder` if there is one."""
     state = PartialState()
@@ -129,7 +123,7 @@ def distil(model: Any, calibration: Calibration, tokens: int, train: str, folder
     if distiller.host_parameters:
         groups.append({"params": distiller.host_parameters, "lr": HOST_RATES[train]})
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95))
-    arguments = _Arguments(
+    arguments = OneDeviceArguments(
         output_dir=str(folder),
         max_steps=steps,
         per_device_train_batch_size=1,  # each item is a whole batch

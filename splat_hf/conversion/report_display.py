@@ -6,7 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..training.card import table, write_card
+from ..hub import table
+from ..training.card import write_card
 
 PLOT, RESULTS = "conversion.png", "conversion.json"
 

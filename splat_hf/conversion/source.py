@@ -8,24 +8,11 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from ..configuration import AUTO_CLASSES
 from .attach import ENCODERS, auto_class
-
-
-def load_config(source: str) -> PreTrainedConfig:
-    if Path(source).exists() and not Path(source, "config.json").is_file():
-        raise ValueError(f"{source} is not a model folder: it has no config.json.")
-    try:
-        return AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except OSError as error:
-        cause = str(error).splitlines()[0]
-        raise OSError(f"Cannot read the model {source!r}, as a folder or from the Hub: {cause}") from error
-    except ValueError as error:
-        cause = str(error).split(". ")[0]
-        raise ValueError(f"{source} is not an architecture that ships with Transformers: {cause}.") from error
 
 
 def host_auto_class(config: PreTrainedConfig) -> Any:

@@ -46,8 +46,8 @@ class Plan:
             raise ValueError("Each of --lengths must be at least 2.")
         if self.width % HEAD_DIM:
             raise ValueError(f"--width is {self.width}. Use a multiple of {HEAD_DIM}, the width of SDPA's heads.")
-        if self.model is not None and "model" not in self.cases:
-            raise ValueError("--model has no effect without `model` among --cases.")
+        if not self.seconds >= 0:
+            raise ValueError(f"--seconds is {self.seconds}. Use 0 or more.")
         if not any(self.lengths(case, task) for case in self.cases for task in self.tasks):
             raise ValueError(
                 "Nothing to measure: the bidirectional block does not decode, and models train on at most "
@@ -60,11 +60,15 @@ class Plan:
         return [] if (case, task) == ("bidirectional", "decode") else sorted(set(self.layer_lengths))
 
 
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def make_plan(
     device: str | None = None, dtype: str | None = None, lengths: Sequence[int] | None = None, **choices: Any
 ) -> Plan:
     """The default plan for the device, with each choice that is not None in place of its default."""
-    name = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    name = device or default_device()
     if name == "cpu":
         plan = Plan(torch.device(name), torch.float32, (256, 1024, 2048, 8192, 32768), (512, 8192), 8192, 512, 2048)
     elif name in ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]:
@@ -75,7 +79,17 @@ def make_plan(
     else:
         raise ValueError(f"--device is {name}. Use cpu, or a CUDA device that PyTorch sees.")
     choices |= {"dtype": dtype and getattr(torch, dtype), "layer_lengths": lengths, "model_lengths": lengths}
-    return dataclasses.replace(plan, **{field: value for field, value in choices.items() if value is not None})
+    given = {field: value for field, value in choices.items() if value is not None}
+    plan = dataclasses.replace(plan, **given)
+    needs = {
+        "model": ("model" in plan.cases, "`model` among --cases"),
+        "train_limit": ("model" in plan.cases and "train" in plan.tasks, "the `model` case and the `train` task"),
+        "width": (set(plan.cases) != {"model"}, "a block among --cases"),
+    }
+    for field, (active, cure) in needs.items():
+        if field in given and not active:
+            raise ValueError(f"--{field.replace('_', '-')} has no effect without {cure}.")
+    return plan
 
 
 class Subject(NamedTuple):

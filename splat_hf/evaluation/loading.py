@@ -7,9 +7,10 @@ import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from ..hub import HUB_ID, is_local
+from ..modeling_host import position_limit
 
 
-def load_config(name: str, **overrides: Any) -> Any:
+def load_config(name: str) -> Any:
     """The config of a folder or Hub model. A mistyped folder is reported as one, without a request to the Hub."""
     path = Path(name)
     if path.is_dir() and not (path / "config.json").is_file():
@@ -18,7 +19,15 @@ def load_config(name: str, **overrides: Any) -> Any:
         raise FileNotFoundError(f"{name} has no config.json, so it is not a model.{advice}")
     if not path.is_dir() and (is_local(name) or not HUB_ID.fullmatch(name) or ("/" in name and path.parent.is_dir())):
         raise FileNotFoundError(f"No such model folder: {name}.")
-    return AutoConfig.from_pretrained(name, trust_remote_code=False, **overrides)
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except OSError as error:
+        cause = str(error).splitlines()[0]
+        raise OSError(f"Cannot read the model {name!r}, as a folder or from the Hub: {cause}") from error
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise ValueError(f"{name} needs its own code: its architecture does not ship with Transformers.") from error
 
 
 def load_tokenizer(name: str) -> Any:
@@ -36,19 +45,19 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(auto: Any, name: str, device: str | None = None, dtype: str = "float32") -> Any:
     """A model for measuring, on `device` or else the accelerator if there is one. Every weight must be in the file."""
+    try:
+        place = torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True)).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device {device} cannot be used: {str(error).splitlines()[0]}") from None
     model, report = auto.from_pretrained(name, config=load_config(name), dtype=dtype, output_loading_info=True)
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise ValueError(f"{name} has no weights for {missing[:3]}, so {auto.__name__} would measure random ones.")
-    return model.to(device or torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
+    return model.to(place).eval()
 
 
 def checked_length(config: Any, length: int | None, default: int = 512) -> int:
     """`length`, or else the default, within the model's table of learned positions if it has one."""
-    text = config.get_text_config()
-    unbounded = text.model_type == "splat" or getattr(text, "rope_parameters", None)
-    limit = None if unbounded else getattr(text, "max_position_embeddings", None)
-    if limit and "roberta" in text.model_type:
-        limit -= text.pad_token_id + 1  # its positions start after the padding index
+    limit = position_limit(config.get_text_config())
     if length is None:
         return min(default, limit or default)
     if limit and length > limit:

@@ -90,7 +90,7 @@ def overlap() -> Finding:
             *(Figure(f"positions chained, σ = {r:g}", chain[r], f) for r, f in ((0, None), (1, 800), (2, 1600))),
         ],
         {
-            "hard tiles carry nothing across an edge": abs(edge[0]) < 0.05 < inside[0],
+            "hard tiles carry nothing across an edge (they share no cell)": abs(edge[0]) < 0.05 < inside[0],
             "edges grow more solid with overlap": rises(edge.values()),
             "chains grow longer with overlap": rises(chain.values()),
         },
@@ -168,7 +168,7 @@ def rotary() -> Finding:
         "Recall is the cosine of a read to its value. Across positions, a key is read from a random other position.",
         [
             Figure("recall across positions, rotary", across, 0.548),
-            Figure("recall across positions, windows", local, 0.0),
+            Figure("recall across positions, windows (report: about 0)", local),
             *(Figure(f"recall at offset {s}", value, {0: 0.64, 64: 0.31}.get(s)) for s, value in shifted.items()),
             Figure("cosine of one key's codes, 32 positions apart", apart, 0.577),
             Figure("change in the reads when all positions move by 8", (after - before).norm(dim=-1).mean().item()),

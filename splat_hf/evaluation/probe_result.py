@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE = 0.05, 0.15
 RULE = (
-    "A probe is reproduced if all its claims hold and each figure is within "
-    f"{ABSOLUTE_TOLERANCE} or {RELATIVE_TOLERANCE:.0%} of the report's, and reproduced in order only if just the "
-    "claims hold. A row with no figure from the report is context or a control."
+    "A probe is reproduced if its claims about order hold and each number that the report gives is matched: within "
+    f"{ABSOLUTE_TOLERANCE}, or {RELATIVE_TOLERANCE:.0%} for a count. If just the claims hold, it is reproduced in "
+    "order only. Other rows are context or controls. Unless a row says otherwise the temperature is 0.1, as in the "
+    "report's block. The report gives no widths."
 )
 
 
@@ -20,7 +21,9 @@ class Figure(NamedTuple):
     def agrees(self) -> bool:
         if self.report is None:
             return True
-        return abs(self.ours - self.report) <= max(ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE * abs(self.report))
+        return abs(self.ours - self.report) <= (
+            ABSOLUTE_TOLERANCE if self.report <= 1 else RELATIVE_TOLERANCE * self.report
+        )
 
 
 @dataclass

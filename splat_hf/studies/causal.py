@@ -20,22 +20,21 @@ TEXT_LENGTH, LONG_TEXT_LENGTH = 128, 1024
 
 _SOFTMAX = {"layer_types": ["full_attention"] * 2}
 _DELTAFORMER = {"layer_types": ["deltaformer_attention"] * 2}
-_SPLAT = {"layer_types": ["linear_attention"] * 2, "learned_decay": True, "token_shift": True}
+_SPLAT: dict[str, Any] = {"layer_types": ["linear_attention"] * 2, "learned_decay": True, "token_shift": True}
+_SPLAT |= {"num_codebooks": 4, "num_anchors": 16, "address_dim": 16}
 _DELTA = _SPLAT | {"write_rule": "delta"}
 ARMS = {
     "softmax": Arm("softmax", _SOFTMAX),
     "deltaformer": Arm("DeltaFormer", _DELTAFORMER, "softmax"),
-    "plain": Arm("plain splat", _SPLAT | {"write_rule": "add"}, "softmax"),
+    # Token shift hands a splat layer the previous token, which these two must first learn to fetch.
+    "softmax-previous": Arm("softmax, given the previous token", _SOFTMAX, "softmax", sees_previous=True),
+    "deltaformer-previous": Arm("DeltaFormer, given it too", _DELTAFORMER, "softmax-previous", sees_previous=True),
+    "plain": Arm("plain splat", _SPLAT | {"write_rule": "add"}, "softmax-previous"),
     "delta": Arm("delta-write splat", _DELTA, "plain"),
     "hybrid": Arm(
         "delta-write, then softmax", _DELTA | {"layer_types": ["linear_attention", "full_attention"]}, "delta"
     ),
-    # Token shift hands a splat layer the previous token, which the others must first learn to fetch.
-    "unshifted": Arm("control: delta-write, no shift", _DELTA | {"token_shift": False}, "delta"),
-    "softmax-previous": Arm("control: softmax, given the previous token", _SOFTMAX, "delta", sees_previous=True),
-    "deltaformer-previous": Arm(
-        "control: DeltaFormer, given it too", _DELTAFORMER, "softmax-previous", sees_previous=True
-    ),
+    "unshifted": Arm("delta-write with no token shift", _DELTA | {"token_shift": False}, "delta"),
 }
 
 
@@ -135,11 +134,11 @@ CAUSAL = Study(
     "causal",
     ARMS,
     {
-        "parameters": Measure("Parameters", 0),
-        "recall": Measure("Recall, 32 pairs", compared=True),
-        "rewritten": Measure("Recall, rewritten keys", compared=True),
-        "long_recall": Measure("Recall, 128 pairs", compared=True),
-        "bits": Measure("Bits a byte, 128", compared=True),
+        "parameters": Measure("Parameters", 0, compared=False),
+        "recall": Measure("Recall, 32 pairs"),
+        "rewritten": Measure("Recall, rewritten keys"),
+        "long_recall": Measure("Recall, 128 pairs"),
+        "bits": Measure("Bits a byte, 128"),
         "long_bits": Measure("Bits a byte, 1,024"),
     },
     Settings(steps=1500, learning_rate=3e-3),

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PrinterCallback, Trainer, TrainingArguments
+from transformers import PrinterCallback, Trainer
 
+from ..training.arguments import OneDeviceArguments
 from ..training.optimizers import AddressWarmup, splat_optimizer
 
 Batch = dict[str, Tensor]
@@ -46,7 +47,7 @@ def fit(
 ) -> None:
     """AdamW on the stock `Trainer`: a tenth of warm-up, then a linear decay. The model ends in eval mode."""
     with tempfile.TemporaryDirectory() as folder:
-        args = TrainingArguments(
+        args = OneDeviceArguments(
             folder,
             max_steps=steps,
             learning_rate=learning_rate,
@@ -62,7 +63,6 @@ def fit(
             report_to="none",
             disable_tqdm=True,
         )
-        args._n_gpu = min(args.n_gpu, 1)  # on several GPUs, Trainer would take a batch for each
         trainer = Trainer(
             model,
             args,

@@ -1,6 +1,8 @@
 """The report's training ladder at a small size: a native encoder learns a teacher's sentence embeddings.
 
-The student answers from its first token, as in the report, so all that it knows of a sentence came through attention.
+The student answers from its first token, as in the report, so it knows the sentence only through attention (and,
+in the arms with token shift, its first two words directly).
+
 Shapes: N sentences, T tokens, E the teacher's width.
 """
 
@@ -22,21 +24,18 @@ TEACHER = "sentence-transformers/all-MiniLM-L6-v2"
 SIZE = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "is_causal": False}
 BATCH, MOST_TOKENS, LEAST_SENTENCES = 64, 64, 100
 
-# Every option is spelled out, so that the arms stay what they are when a default changes.
-_SOFTMAX = {"layer_types": ["full_attention"] * 2}
-_ROTARY = {"num_codebooks": 16, "num_anchors": 8, "normalization": "reader", "token_shift": False}
-_ROTARY |= {
-    "layer_types": ["linear_attention"] * 2,
-    "address_frame": False,
-    "train_codebooks": False,
-    "address_offset": False,
-}
+# The options under study are all spelled out, so that the arms stay what they are when a default changes.
+_SOFTMAX: dict[str, Any] = {"layer_types": ["full_attention"] * 2, "feed_forward": "dense"}
+_WINDOWS = _SOFTMAX | {"layer_types": ["linear_attention"] * 2, "num_codebooks": 16, "num_anchors": 8}
+_WINDOWS |= {"rotary": False, "normalization": "reader", "token_shift": False, "address_offset": False}
+_WINDOWS |= {"address_frame": False, "train_codebooks": False}
+_ROTARY = _WINDOWS | {"rotary": True, "learn_rotary": False}
 _TRAINED = _ROTARY | {"address_frame": True, "train_codebooks": True}
 _OURS = _TRAINED | {"normalization": "agreement"}
 ARMS = {
     "softmax": Arm("softmax, dense feed-forward", _SOFTMAX),
     "anchored": Arm("softmax, anchored feed-forward", _SOFTMAX | {"feed_forward": "anchored"}, "softmax"),
-    "windows": Arm("frozen windows", _ROTARY | {"rotary": False}, "softmax"),
+    "windows": Arm("frozen windows", _WINDOWS, "softmax"),
     "rotary": Arm("rotary", _ROTARY, "windows"),
     "frame": Arm("+ address frame", _ROTARY | {"address_frame": True}, "rotary"),
     "codebooks": Arm("+ trained codebooks", _TRAINED, "frame"),
@@ -156,8 +155,8 @@ LADDER = Study(
     "ladder",
     ARMS,
     {
-        "parameters": Measure("Parameters in layers", 0),
-        "cosine": Measure("Held-out cosine", compared=True),
+        "parameters": Measure("Parameters in layers", 0, compared=False),
+        "cosine": Measure("Held-out cosine"),
         "top1": Measure("Retrieval top-1"),
         "rank": Measure("Effective rank", 1),
     },

@@ -55,7 +55,7 @@ def markdown_table(study: Study, rows: Sequence[Row]) -> str:
 def plot_study(study: Study, rows: Sequence[Row], path: str | Path) -> None:
     """One panel a measure: a dot for each seed, and a stroke at their mean."""
     arms = [name for name in study.arms if any(row["arm"] == name for row in rows)]
-    measures = {key: measure for key, measure in study.measures.items() if key != "parameters"}
+    measures = {key: measure for key, measure in study.measures.items() if measure.compared}
     figure = Figure(figsize=(3.2 + 2.1 * len(measures), 1.2 + 0.32 * len(arms)), layout="constrained")
     panels = figure.subplots(1, len(measures), sharey=True, squeeze=False)[0]
     for axes, (key, measure) in zip(panels, measures.items(), strict=True):

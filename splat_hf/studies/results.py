@@ -16,7 +16,7 @@ from ..hub import public
 from .study import Settings, Study
 
 Row = dict[str, Any]
-_ROW_KEYS = {"study", "arm", "seed", "settings", "data", "measures", "seconds", "machine"}
+_ROW_KEYS = {"study", "arm", "fields", "seed", "settings", "data", "measures", "seconds", "machine"}
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -33,7 +33,15 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def matching(rows: Sequence[Row], study: Study, settings: Settings) -> list[Row]:
-    return [row for row in rows if (row["study"], row["settings"]) == (study.name, _recorded(settings))]
+    """The runs with these settings, of arms as they are defined today."""
+    rows = [row for row in rows if (row["study"], row["settings"]) == (study.name, _recorded(settings))]
+    return [row for row in rows if row["arm"] in study.arms and row["fields"] == study.arms[row["arm"]].fields]
+
+
+def digest_of(texts: list[str], teacher: str | None) -> str:
+    """Of the data and the teacher, whose recorded name is only the last part of a local path."""
+    source = str(Path(teacher).resolve()) if teacher and Path(teacher).exists() else teacher
+    return hashlib.sha256(json.dumps([source, texts]).encode()).hexdigest()[:12]
 
 
 def _recorded(settings: Settings) -> dict[str, Any]:
@@ -44,13 +52,13 @@ def run_missing(
     study: Study, texts: list[str], settings: Settings, arms: Sequence[str], seeds: Sequence[int], path: Path
 ) -> Iterator[Row]:
     """Train each arm and seed that the file lacks, and append it. Several processes may share one file."""
-    digest = hashlib.sha256(" ".join(word for text in texts for word in text.split()).encode()).hexdigest()[:12]
+    digest = digest_of(texts, settings.teacher)
 
     def stored() -> list[Row]:
         return read_rows(path) if path.exists() else []
 
     if any(row["data"] != digest for row in stored() if row["study"] == study.name):
-        raise ValueError(f"{path} holds runs on other data. Name another file with --results.")
+        raise ValueError(f"{path} holds runs on other data, or of another teacher. Name another file with --results.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     shared = {"settings": _recorded(settings), "data": digest, "machine": describe_machine(device, torch.float32)}
     run = None
@@ -63,7 +71,7 @@ def run_missing(
             path.touch()  # an unwritable file fails before any training
             start = time.process_time()
             row: Row = {"study": study.name, "arm": arm, "seed": seed, "measures": finite(run(study.arms[arm], seed))}
-            row |= {"seconds": round(time.process_time() - start, 1)} | shared
+            row |= {"seconds": round(time.process_time() - start, 1), "fields": study.arms[arm].fields} | shared
             with path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(row) + "\n")
             yield row

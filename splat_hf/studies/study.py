@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 class Arm(NamedTuple):
     label: str
     fields: Mapping[str, Any]  # of SplatConfig
-    against: str | None = None  # the arm that it differs from in one thing
+    against: str | None = None  # its nearest rival
     address_warmup: bool = False
     sees_previous: bool = False  # whether each input embedding also holds the token before it
 
@@ -16,7 +16,7 @@ class Arm(NamedTuple):
 class Measure(NamedTuple):
     label: str
     digits: int = 3
-    compared: bool = False  # whether tables give its paired difference
+    compared: bool = True  # whether tables give its paired difference, and plots draw it
 
 
 @dataclass(frozen=True)

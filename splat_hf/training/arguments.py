@@ -91,6 +91,13 @@ class Recipe:
         return {"classification": "class", "regression": "number"}.get(self.task)
 
 
+class OneDeviceArguments(TrainingArguments):
+    @property
+    def n_gpu(self) -> int:
+        """One process never copies the model to more GPUs: that would grow the batch, and they may hold its layers."""
+        return min(super().n_gpu, 1)
+
+
 def read_mapping(path: str) -> dict[str, Any]:
     """The `name: value` pairs of a YAML or JSON file, or of `path` itself if it is written in braces."""
     try:

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..hub import escape, keep_private, render_card, table
-
-__all__ = ["escape", "table", "write_card"]
+from ..hub import keep_private, render_card
 
 
 def write_card(
@@ -21,7 +19,7 @@ def write_card(
     """Write README.md into a saved checkpoint: base model and licence, load snippet, recipe, `sections` and limits.
 
     `base_model` is a Hub id or a folder. Tokens and local paths are left out. `sections` maps a heading to Markdown:
-    pass users' text through `escape` or `table`.
+    pass users' text through `hub.escape` or `hub.table`.
     """
     text = render_card(model, base_model, recipe, sections)
     Path(folder).mkdir(parents=True, exist_ok=True)

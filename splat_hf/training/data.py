@@ -1,4 +1,4 @@
-"""The one place where `convert`, `train`, `eval` and `inspect` find and read their data."""
+"""The one place where the commands find and read their data."""
 
 import logging
 import math

@@ -14,10 +14,10 @@ from transformers import Trainer, TrainingArguments, set_seed
 
 from ..evaluation.loading import checked_length, load_config, load_tokenizer
 from ..evaluation.tables import finite
-from ..hub import UPLOADED_ID, public
+from ..hub import UPLOADED_ID, escape, public, table
 from .arguments import Recipe, parse_arguments
 from .callbacks import HealthCallback
-from .card import escape, table, write_card
+from .card import write_card
 from .data import Rows, class_names
 from .examples import build_collator, build_dataset, labelled_examples, masked_examples, packed_examples
 from .models import build_config, build_model

@@ -229,7 +229,7 @@ def test_a_vision_model_converts_on_a_folder_of_images(tmp_path):
 @pytest.mark.parametrize(
     ("model", "output", "options", "cause"),
     [
-        ("./missing/model/folder", "out", [], "Cannot read the model"),
+        ("./missing/model/folder", "out", [], "No such model folder"),
         (".", "out", [], "no config.json"),
         ("t5", "out", [], "t5 is an encoder-decoder"),
         ("splat", "out", [], "already converted"),

@@ -58,6 +58,12 @@ def test_a_users_hook_sees_the_whole_input_once(pieces, name, register):
     assert len(pieces(model, tokens(1, 50))[1]) == 2 and seen == [50]
 
 
+def test_a_global_hook_sees_whole_inputs(pieces):
+    model = tiny_converted()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert pieces(model, tokens(1, 50))[1] == []
+
+
 def test_copies_keep_their_pieces_and_offloaded_weights_load_once(pieces):
     model, ids = tiny_converted(), tokens(1, 50)
     want, widths = pieces(model, ids)

@@ -102,6 +102,11 @@ def test_inspect_shows_and_draws_each_splat_layer(command, folder):
         ("eval encoder --data text.txt", "need a causal model"),
         ("eval student --data rows.csv --task classification", "would measure random ones"),
         ("eval student --data text.txt --plot a.doc", "must end in"),
+        ("eval student --data text.txt --trials 9", "--trials does nothing without --task recall"),
+        ("eval student --data text.txt --task recall --windows 1", "--windows does nothing without --task perplexity"),
+        ("eval student --data text.txt --label-column x", "--label-column does nothing without --task classification"),
+        ("eval student --data text.txt --lengths 8 --device nonsense", "--device nonsense cannot be used"),
+        ("inspect student --split dev", "no effect without --data"),
         ("inspect teacher", "has no splat layers"),
     ],
 )

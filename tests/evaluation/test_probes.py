@@ -27,6 +27,7 @@ def seeded():
     [
         (0.24, 0.2, True, "reproduced"),
         (0.26, 0.2, True, "reproduced in order only"),
+        (0.9, 0.96, True, "reproduced in order only"),
         (910, 800, True, "reproduced"),
         (930, 800, True, "reproduced in order only"),
         (math.nan, 0.2, True, "reproduced in order only"),
@@ -86,7 +87,7 @@ def test_the_command_runs_all_nine_and_finds_what_theory_predicts(capsys):
     assert all(map(math.isfinite, ours.values()))
     assert ours["B1", "bits a half-axis, K = 128"] == pytest.approx(math.log2(2000) / 256, rel=1e-3)
     assert ours["B2", "overlap, copies"] == pytest.approx(1, abs=1e-4)
-    assert ours["B2", "read-back, 16 copies of one"] == pytest.approx(math.sqrt(4 / 32), abs=0.06)
+    assert ours["B2", "read-back, 16 copies of one (report: near zero)"] == pytest.approx(math.sqrt(4 / 32), abs=0.06)
     assert ours["B3", "distance, copies at birth"] < 1e-3 < 0.3 < ours["B3", "distance, copies trained"]
     assert abs(ours["B6", "solidity at an edge, σ = 0"]) < 0.02
     assert ours["B8", "top-1, 2,048 × 4 with no windows"] < 0.1 < 0.9 < ours["B8", "top-1, 2,048 pairs, 2,048 × 4"]

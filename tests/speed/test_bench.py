@@ -22,7 +22,7 @@ from splat_hf.evaluation.bench_measure import Entry, Meter, Rival, Workload, fir
 from splat_hf.evaluation.bench_plot import plot_speed
 
 CPU = torch.device("cpu")
-QUICK = ["--device", "cpu", "--width", "64", "--rounds", "1", "--matmul-size", "64"]
+QUICK = ["--device", "cpu", "--rounds", "1", "--matmul-size", "64"]
 SMALL_SHAPE = {"vocab_size": 64, "hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 4}
 
 
@@ -34,7 +34,7 @@ def measure(tmp_path, monkeypatch):
     monkeypatch.setattr(bench_models, "SMOLLM2_135M", SMALL_SHAPE | {"num_attention_heads": 3})
 
     def run(options):
-        main([*QUICK, *options.split()])
+        main([*QUICK, *([] if "--cases model" in options else ["--width", "64"]), *options.split()])
         return stored()
 
     return run

@@ -98,9 +98,16 @@ def test_bad_input_is_named_and_leaves_no_file(study, options, cause, capsys):
     assert cause in capsys.readouterr().err and not list(Path().rglob("*.jsonl"))
 
 
+def test_an_arm_whose_definition_changed_is_run_again(study, monkeypatch, capsys):
+    study(f"{LADDER} --arms softmax --seeds 0")
+    monkeypatch.setitem(ladder.ARMS, "softmax", ladder.ARMS["softmax"]._replace(fields=ladder.ARMS["anchored"].fields))
+    capsys.readouterr()
+    assert len(study(f"{LADDER} --arms softmax --seeds 0")) == 2 and "The 1 runs" in capsys.readouterr().out
+
+
 def test_runs_on_other_data_never_share_a_file(study, capsys):
     study(f"{LADDER} --arms softmax --seeds 0")
-    Path("text.txt").write_text(Path("text.txt").read_text().replace("a", "z"))
+    Path("text.txt").write_text(Path("text.txt").read_text().replace("\n", " ", 1))
     with pytest.raises(SystemExit):
         study(f"{LADDER} --arms softmax --seeds 1")
     assert "other data" in capsys.readouterr().err

@@ -9,7 +9,8 @@ from markdown_it import MarkdownIt
 from tiny import run_without_package, tiny_converted
 from workflow import python
 
-from splat_hf.training.card import table, write_card
+from splat_hf.hub import table
+from splat_hf.training.card import write_card
 
 TOKEN = "hf_" + "madeup" * 6
 PUSHED = ("user/model", "user/stock", "user/full", "user/lora")
