@@ -1,9 +1,9 @@
-"""Ratios of time for the two splat blocks at width 512, each the median over interleaved pairs of runs.
+"""The causal block's speedup over AbstractPhil's code at width 512, as the median over interleaved pairs of runs.
 
-    python benchmarks/native_speed.py [--reference MODULE]
+    python benchmarks/native_speed.py --reference MODULE
 
-It gives the time per token at 32,768 tokens over that at 2,048. With the importable name of AbstractPhil's
-`causal_hub.py`, it also gives the speedup over that code for prefills of 2,048 and 8,192 tokens and for a decode step.
+MODULE is the importable name of that `causal_hub.py`. It times prefills of 2,048 and 8,192 tokens, and a decode step
+after each.
 """
 
 import argparse
@@ -15,10 +15,9 @@ import time
 import torch
 from transformers import DynamicCache
 
-from splat_hf import CausalSplatAttention, SplatAttention
 from splat_hf.conversion import from_reference
 
-WIDTH, SHORT, LONG = 512, 2048, 32768
+WIDTH = 512
 
 
 def seconds(run, repeats):
@@ -28,18 +27,9 @@ def seconds(run, repeats):
     return (time.perf_counter() - start) / repeats
 
 
-def ratio(first, second, repeats=(1, 1), pairs=5):
+def ratio(first, second, repeats=1, pairs=15):
     first(), second()
-    return statistics.median(seconds(first, repeats[0]) / seconds(second, repeats[1]) for _ in range(pairs))
-
-
-def growth(layer, backward):
-    def runner(length):
-        x = torch.randn(1, length, WIDTH, requires_grad=backward)
-        return lambda: torch.autograd.grad(layer(x).sum(), [x, *layer.parameters()]) if backward else layer(x)
-
-    with torch.set_grad_enabled(backward):
-        return round(ratio(runner(LONG), runner(SHORT), repeats=(1, 4), pairs=3) * SHORT / LONG, 2)
+    return statistics.median(seconds(first, repeats) / seconds(second, repeats) for _ in range(pairs))
 
 
 @torch.no_grad()
@@ -52,18 +42,14 @@ def against_reference(module, length):
     torch.testing.assert_close(ours(prompt, cache=cache), expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(ours(token, cache=cache), theirs.step(token, state), atol=1e-4, rtol=1e-4)
     prefill = ratio(lambda: theirs.prefill(prompt), lambda: ours(prompt, cache=DynamicCache()))
-    step = ratio(lambda: theirs.step(token, state), lambda: ours(token, cache=cache), repeats=(100, 100))
+    step = ratio(lambda: theirs.step(token, state), lambda: ours(token, cache=cache), repeats=100)
     return {"prompt": length, "prefill_speedup": round(prefill, 2), "step_speedup": round(step, 2)}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--reference")
+    parser.add_argument("--reference", required=True, metavar="MODULE")
     args = parser.parse_args()
     torch.manual_seed(0)
-    if args.reference:
-        for length in (SHORT, 8192):
-            print(json.dumps(against_reference(args.reference, length)))
-    for name, layer in (("bidirectional", SplatAttention(WIDTH)), ("causal", CausalSplatAttention(WIDTH))):
-        row = {"forward_growth": growth(layer, backward=False), "training_growth": growth(layer, backward=True)}
-        print(json.dumps({"block": name} | row))
+    for length in (2048, 8192):
+        print(json.dumps(against_reference(args.reference, length)))
