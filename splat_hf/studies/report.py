@@ -65,6 +65,7 @@ def plot_study(study: Study, rows: Sequence[Row], path: str | Path) -> None:
             axes.plot(values, [place] * len(values), "o", markersize=4, alpha=0.55, color=colour)
             axes.plot(statistics.fmean(values), place, "|", markersize=14, markeredgewidth=2, color=colour)
         axes.set_title(measure.label, fontsize="medium")
+        axes.locator_params(axis="x", nbins=3)
         axes.grid(alpha=0.25)
     panels[0].set_yticks(range(len(arms)), [study.arms[name].label for name in arms])
     panels[0].invert_yaxis()
