@@ -13,7 +13,8 @@ from transformers import AutoModel
 from splat_hf.cli import main
 from splat_hf.studies import causal, ladder
 from splat_hf.studies.fit import fit
-from splat_hf.studies.report import paired_difference
+from splat_hf.studies.report import markdown_table, paired_difference
+from splat_hf.studies.results import matching, read_rows
 
 LADDER = "ladder --data text.txt --teacher teacher --steps 2"
 
@@ -177,3 +178,11 @@ def test_a_difference_counts_only_beyond_its_paired_interval():
     assert paired_difference({0: 0.11, 1: 0.52, 2: 0.93}, rival) == (pytest.approx(0.02), False)  # t = 3.46 < 4.30
     assert paired_difference({0: 0.9}, rival) == (pytest.approx(0.8), False)
     assert paired_difference({5: 0.9}, rival) is None and paired_difference({0: math.nan, 1: 0.5}, rival) is None
+
+
+@pytest.mark.parametrize("published", [ladder.LADDER, causal.CAUSAL], ids=lambda study: study.name)
+def test_the_manual_shows_the_stored_runs_of_every_arm(published):
+    root = Path(__file__).parents[2]
+    rows = matching(read_rows(root / f"benchmarks/results/{published.name}.jsonl"), published, published.defaults)
+    assert {row["arm"] for row in rows} == set(published.arms)
+    assert markdown_table(published, rows) in (root / "docs/reproduction.md").read_text("utf-8")
