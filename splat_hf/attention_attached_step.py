@@ -17,7 +17,7 @@ from .cache import State
 from .ops_address import step_code, step_directions
 from .ops_layout import StepPlan
 from .ops_precision import cast, cheap_calls, no_autocast
-from .ops_scan import scan_step
+from .ops_step import scan_step
 from .ops_triton import use_triton
 
 

@@ -20,7 +20,8 @@ from .ops_address import concatenated_code, step_code, step_directions, unit_vec
 from .ops_delta import delta_scan, delta_step
 from .ops_position import document_starts, live_tokens, previous_tokens, zero_padding
 from .ops_precision import cast, cheap_calls, no_autocast, span_length, state_dtype
-from .ops_scan import causal_scan, divide_by_mass, scan_step
+from .ops_scan import causal_scan, divide_by_mass
+from .ops_step import scan_step
 
 MASS_FLOOR = 1e-12
 # At birth a key is half about the previous token, so a query can find what followed a token like its own.

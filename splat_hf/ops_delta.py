@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .ops_precision import cast, matmul_dtype, no_autocast, state_dtype
-from .ops_scan import chunk_decay, may_overwrite, merge_starts, span_sizes, step_decay
+from .ops_scan import chunk_decay, merge_starts, span_sizes
+from .ops_step import may_overwrite, step_decay, step_read
 
 
 def _first_state(key: Tensor, value: Tensor, state: Tensor | None) -> Tensor:
@@ -97,6 +98,6 @@ def delta_step(
     state = step_decay(state, log_decay, starts, in_place)
     key = cast(key, state.dtype)
     with no_autocast(state):
-        write = (value - key @ state) * beta.unsqueeze(-1)
+        write = (value - step_read(key, state)) * beta.unsqueeze(-1)
         state = state.addcmul_(key.mT, write) if in_place else state.addcmul(key.mT, write)
-        return cast(query, state.dtype) @ state, state
+        return step_read(cast(query, state.dtype), state), state

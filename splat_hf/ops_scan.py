@@ -1,4 +1,4 @@
-"""Causal linear attention over codes: a chunked scan, and the single step that continues it.
+"""Causal linear attention over codes, as a chunked scan. `ops_step` continues it by one token.
 
     S_t = exp(log_decay_t) · (0 if starts_t else S_{t-1}) + key_t ⊗ [value_t, 1]
     [numerator_t, mass_t] = query_tᵀ S_t
@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn.functional import pad, threshold
 
 from .ops_precision import NEGLIGIBLE, matmul_dtype, no_autocast, span_length, state_dtype
-from .ops_triton import fused_step, use_triton
 
 # A log-decay that forgets everything. Unlike -inf, it can be multiplied by a zero mask.
 FORGET = -1e4
@@ -224,7 +223,7 @@ def _decay_gradient(
     return (reads - near_writes).flip(-1).cumsum(-1).flip(-1) + far_writes.cumsum(-1) - far_writes + passing
 
 
-def _first_state(key: Tensor, value: Tensor, state: Tensor | None) -> Tensor:
+def first_state(key: Tensor, value: Tensor, state: Tensor | None) -> Tensor:
     if state is None:
         return key.new_zeros(*key.shape[:2], key.shape[-1], value.shape[-1] + 1, dtype=state_dtype(value))
     return state.to(state_dtype(value))
@@ -260,7 +259,7 @@ def causal_scan(
             f"Need query heads ({query.shape[1]}) in a multiple of the key heads ({heads}) "
             f"and a positive chunk_size ({chunk_size})."
         )
-    state = _first_state(key, value, state)
+    state = first_state(key, value, state)
     if length == 0:
         return state.new_zeros(*query.shape[:3], value.shape[-1]), state.new_zeros(query.shape[:3]), state
     log_decay = merge_starts(log_decay, starts, key)
@@ -281,48 +280,6 @@ def causal_scan(
     if len(sizes) == 1:
         return numerators[0], masses[0], state
     return torch.cat(numerators, dim=2), torch.cat(masses, dim=2), state
-
-
-def may_overwrite(state: Tensor) -> bool:
-    """Whether a step can update this state in place."""
-    if torch.is_grad_enabled() or state.requires_grad:
-        return False
-    return torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or not state.is_inference()
-
-
-def step_decay(state: Tensor, log_decay: Tensor | None, starts: Tensor | None, in_place: bool) -> Tensor:
-    """The state [B, H, F, ·] after one token's decay [B, H, 1] and document start [B, 1]."""
-    factor = None if log_decay is None else log_decay.to(state.dtype).exp()
-    if starts is not None:
-        kept = ~starts.unsqueeze(1)
-        factor = kept.to(state.dtype) if factor is None else factor * kept
-    if factor is None:
-        return state
-    return state.mul_(factor.unsqueeze(-1)) if in_place else state * factor.unsqueeze(-1)
-
-
-def scan_step(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    log_decay: Tensor | None = None,
-    starts: Tensor | None = None,
-    state: Tensor | None = None,
-    chunk_size: int = 64,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`causal_scan` for T = 1. With gradients off it updates `state` in place. One token has no chunks to size."""
-    state = _first_state(key, value, state)
-    batch, heads, width, _ = state.shape
-    in_place = may_overwrite(state)
-    if in_place and use_triton(state):
-        return fused_step(query, key, value, log_decay, starts, state)
-    state = step_decay(state, log_decay, starts, in_place)
-    write = key.to(state.dtype).mT, pad(value.to(state.dtype), (0, 1), value=1.0)
-    state = state.addcmul_(*write) if in_place else state.addcmul(*write)
-    with no_autocast(state):
-        read = (query.to(state.dtype).reshape(batch, heads, -1, width) @ state).view(batch, query.shape[1], 1, -1)
-    return read[..., :-1], read[..., -1], state
 
 
 class _Average(torch.autograd.Function):

@@ -7,11 +7,12 @@ import torch
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from splat_hf import ops_naive, ops_scan
+from splat_hf import ops_naive, ops_scan, ops_step
 from splat_hf.ops_address import concatenated_code, oriented_code, signed_code, unit_vectors
 from splat_hf.ops_delta import delta_scan, delta_step
 from splat_hf.ops_deltaformer import deltaformer_attention
-from splat_hf.ops_scan import causal_scan, divide_by_mass, scan_step
+from splat_hf.ops_scan import causal_scan, divide_by_mass
+from splat_hf.ops_step import scan_step
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +80,19 @@ def test_step_equals_the_recurrence_and_reuses_its_state_without_gradients(seed,
         want, got = oracle(*args, **kwargs), step(*args, **kwargs)
     assert_close(got, want)
     assert got[-1] is kwargs["state"]
+
+
+@pytest.mark.parametrize(("rule", "group"), [("add", 1), ("add", 3), ("delta", 1)])
+@pytest.mark.parametrize(("batch", "heads", "threads"), [(1, 1, 2), (1, 1, 5), (1, 1, 64), (2, 3, 24), (2, 3, 2)])
+def test_a_step_whose_threads_share_a_state_equals_the_recurrence(rule, group, batch, heads, threads, monkeypatch):
+    monkeypatch.setattr(ops_step, "THREAD_SHARE", 8)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    _, step, oracle = RULES[rule]
+    torch.manual_seed(threads)
+    shapes = [(heads * group, 1, 12), (heads, 1, 12), (heads, 1, 4)] + [(heads, 1)] * (rule == "delta")
+    args = [torch.rand(batch, *shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    state = torch.rand(batch, heads, 12, 4 + (rule == "add"), dtype=torch.float64, requires_grad=True)
+    assert_agree(step, oracle, *args, state=state)
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -9,7 +9,7 @@ from transformers import DynamicCache
 from splat_hf import CausalSplatAttention
 from splat_hf.ops_address import concatenated_code, oriented_code
 from splat_hf.ops_naive import naive_causal_scan, naive_oriented_code
-from splat_hf.ops_scan import scan_step
+from splat_hf.ops_step import scan_step
 
 pytestmark = [needs_device, needs_kernels]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
