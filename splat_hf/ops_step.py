@@ -38,7 +38,7 @@ def step_read(code: Tensor, state: Tensor) -> Tensor:
     CPU threads each write a run of a large state's rows. Here each reads its own run again: one product would pull all
     the rows into one core's cache, which takes several times as long.
     """
-    if torch.compiler.is_compiling() or not state.is_cpu:
+    if torch.compiler.is_compiling() or not state.is_cpu or not state.numel():
         return code @ state
     batch, heads, width, columns = state.shape
     runs = math.gcd(width, max(min(torch.get_num_threads() // (batch * heads), width * columns // THREAD_SHARE), 1))
@@ -60,7 +60,7 @@ def scan_step(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`causal_scan` for T = 1. With gradients off it updates `state` in place. One token has no chunks to size."""
     state = first_state(key, value, state)
-    batch, heads, width, _ = state.shape
+    batch, heads, width, columns = state.shape
     in_place = may_overwrite(state)
     if in_place and use_triton(state):
         return fused_step(query, key, value, log_decay, starts, state)
@@ -68,6 +68,6 @@ def scan_step(
     write = key.to(state.dtype).mT, pad(value.to(state.dtype), (0, 1), value=1.0)
     state = state.addcmul_(*write) if in_place else state.addcmul(*write)
     with no_autocast(state):
-        read = step_read(query.to(state.dtype).reshape(batch, heads, -1, width), state)
-    read = read.view(batch, query.shape[1], 1, -1)
+        read = step_read(query.to(state.dtype).reshape(batch, heads, query.shape[1] // heads, width), state)
+    read = read.view(*query.shape[:3], columns)
     return read[..., :-1], read[..., -1], state

@@ -17,11 +17,25 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", help="a decoder or a converted one; by default random weights in SmolLM2-135M's shape")
     add("--width", type=int, help="the blocks' hidden size; by default 512")
     add("--batch", type=int, help="by default 1")
-    add("--softmax-limit", type=int, metavar="TOKENS", help="the longest input for rivals with a softmax layer")
-    add("--train-limit", type=int, metavar="TOKENS", help="the longest input on which whole models train")
+    add(
+        "--softmax-limit",
+        type=int,
+        metavar="TOKENS",
+        help="the longest input for rivals with a softmax layer; by default 8192, or 131072 on a GPU",
+    )
+    add(
+        "--train-limit",
+        type=int,
+        metavar="TOKENS",
+        help="the longest input on which whole models train; by default 512, or 8192 on a GPU",
+    )
     add("--rounds", type=int, help="turns for each rival; by default 7")
     add("--seconds", type=float, help="a length gets no further round after this long; by default 6")
-    add("--matmul-size", type=int, help="the side of the matrices that measure the floor")
+    add(
+        "--matmul-size",
+        type=int,
+        help="the side of the matrices that measure the floor; by default 2048, or 8192 on a GPU",
+    )
     add("--device", help="cpu or cuda; by default cuda, if there is one")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="by default float32 on a CPU, else bfloat16")
     add("--results", type=Path, metavar="FILE", help="by default benchmarks/results/cpu.json or cuda.json")
@@ -49,6 +63,8 @@ def main(argv: list[str]) -> None:
     device = choices["device"] or default_device()
     path = path or Path("benchmarks", "results", f"{device.partition(':')[0]}.json")
     failures = []
+    if report and not path.exists():
+        raise ValueError(f"There are no stored results in {path}. Name their file with --results.")
     if report:
         results = bench_report.read_results(path)
         print(bench_report.describe(results), bench_report.markdown_tables(results["rows"]), sep="\n\n")

@@ -24,7 +24,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--teacher", help="a second model, measured on the same inputs")
     add("--lengths", "--length", nargs="+", type=int, help="tokens a window or prompt (256 1024), or a row (512)")
     add("--windows", type=int, default=8, help="perplexity reads this many times the longest length (8)")
-    add("--depths", nargs="+", type=float, default=[0.1, 0.3, 0.5, 0.7, 0.9], help="where keys go, from 0 to 1")
+    add(
+        "--depths",
+        nargs="+",
+        type=float,
+        default=[0.1, 0.3, 0.5, 0.7, 0.9],
+        help="where keys go, from 0 to 1 (0.1 0.3 0.5 0.7 0.9)",
+    )
     add("--trials", type=int, default=2, help="keys for each length and depth (2)")
     add("--seed", type=int, default=0, help="for the keys (0)")
     add("--plot", metavar="FILE", help="draw recall by length and depth as a png, svg or pdf")

@@ -16,12 +16,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--data", help="a file, folder or Hub dataset: one sentence a line or row for ladder, any text for causal")
     add("--column", help="the data's text column, if its name does not tell")
     add("--teacher", help="ladder only: an encoder whose mean of tokens is learned (all-MiniLM-L6-v2)")
-    add("--arms", nargs="+", metavar="ARM", help="by default all")
+    add("--arms", nargs="+", metavar="ARM", help="names from the table's first column, such as softmax; by default all")
     add("--seeds", nargs="+", type=int, metavar="SEED", help="by default 0 1 2")
-    add("--steps", type=int, help="for each model; by default the study's own")
-    add("--learning-rate", type=float, help="for every arm; by default the study's own")
+    add("--steps", type=int, help="for each model; by default 1500")
+    add("--learning-rate", type=float, help="for every arm; by default 2e-3 for ladder, 3e-3 for causal")
     add("--validation", action="store_true", help="score on the validation split: use it while you tune")
-    add("--results", type=Path, metavar="FILE", help="by default benchmarks/results/STUDY.jsonl")
+    add(
+        "--results",
+        type=Path,
+        metavar="FILE",
+        help="one for each data set; by default benchmarks/results/STUDY.jsonl, where a clone has the manual's runs",
+    )
     add("--plot", metavar="FILE", help="draw the table as a png, svg or pdf")
     add("--report", action="store_true", help="train nothing, and print the stored runs that have these settings")
     return parser
@@ -50,6 +55,8 @@ def main(argv: list[str]) -> None:
     path = args.results or Path("benchmarks", "results", f"{study.name}.jsonl")
     if unknown := [arm for arm in args.arms or () if arm not in study.arms]:
         raise ValueError(f"The {study.name} study has no arm {unknown[0]!r}. Use any of: {', '.join(study.arms)}.")
+    if args.report and not path.exists():
+        raise ValueError(f"There are no stored runs in {path}. Name their file with --results.")
     if not args.report:
         texts = list(read_texts(args.data, column=args.column))
         print(f"Adding the missing runs to {path}.", file=sys.stderr)

@@ -45,11 +45,11 @@ def _draw(axes: Any, rows: list[Row], task: str) -> None:
         if points:
             axes.plot([row["length"] for row in points], times, marker="o", markersize=4, label=rival, **style)
     for length in sorted({row["length"] for row in rows}):
-        # From fastest to slowest, labels alternate below and above, so that close points keep theirs apart.
+        # The slowest point's label goes above and the others below, so that close points keep theirs apart.
         ours = sorted((row for row in rows if row["length"] == length and row["rival"] != BASELINE), key=per_token)
         for rank, row in enumerate(ours):
             if (ratio := speedup(row, rows)) is not None:
-                above = rank % 2 if len(ours) > 1 else ratio < 1
+                above = rank == len(ours) - 1 if len(ours) > 1 else ratio < 1
                 axes.annotate(
                     f"{ratio:.2f}×",
                     (length, 1e6 * per_token(row)),

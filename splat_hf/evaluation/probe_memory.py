@@ -37,6 +37,7 @@ def storage() -> Finding:
     sizes, reported = (8, 16, 32, 128), {8: 4, 16: 8, 32: 16, 128: 32}
     whole = {size: _pairs_held(1, size) for size in sizes}
     split = {size: _pairs_held(size // 4, 4) for size in sizes}
+    softer = {"one codebook": _pairs_held(1, 128, 0.2), "codebooks of 4": _pairs_held(32, 4, 0.2)}
     return Finding(
         "Storage ignores the partition",
         "Random pairs of width 32 are written, and read with keys that are 5% off. A memory holds the most pairs whose "
@@ -46,7 +47,8 @@ def storage() -> Finding:
             Figure(f"pairs in {size} anchors, {name}", held[size], reported[size])
             for size in sizes
             for name, held in (("one codebook", whole), ("codebooks of 4", split))
-        ],
+        ]
+        + [Figure(f"pairs in 128 anchors, {name}, at temperature 0.2", held) for name, held in softer.items()],
         {
             "storage rises with the anchors": rises(whole.values()) and rises(split.values()),
             "and less than in proportion beyond 32": max(whole[128] / whole[32], split[128] / split[32]) < 4,
@@ -57,10 +59,12 @@ def storage() -> Finding:
     )
 
 
-def _pairs_held(codebooks: int, size: int, draws: int = 100, most: int = 160) -> int:
+def _pairs_held(codebooks: int, size: int, temperature: float = TEMPERATURE, draws: int = 100, most: int = 160) -> int:
     keys, values = directions(2, draws, most, 32)
     noisy, anchors = keys + 0.05 * directions(*keys.shape), directions(draws, codebooks, size, 32)
-    written, reading = (torch.stack(list(map(codes_of, x, anchors))) for x in (keys, noisy))
+    written, reading = (
+        torch.stack([codes_of(*draw, temperature) for draw in zip(x, anchors, strict=True)]) for x in (keys, noisy)
+    )
     for count in range(1, most + 1):
         if mean_cosine(_read(written[:, :count], values[:, :count], reading[:, :count]), values[:, :count]) < 0.7:
             return count - 1

@@ -7,8 +7,8 @@ ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE = 0.05, 0.15
 RULE = (
     "A probe is reproduced if its claims about order hold and each number that the report gives is matched: within "
     f"{ABSOLUTE_TOLERANCE}, or {RELATIVE_TOLERANCE:.0%} for a count. If just the claims hold, it is reproduced in "
-    "order only. Other rows are context or controls. Unless a row says otherwise the temperature is 0.1, as in the "
-    "report's block. The report gives no widths."
+    "order only. Other rows are context, controls, or given by the report only in words. Unless a row says "
+    "otherwise the temperature is 0.1, as in the report's block. The report gives no widths."
 )
 
 

@@ -24,8 +24,6 @@ def _option(default: Any, text: str, **metadata: Any) -> Any:
 class Recipe:
     """What to train, and on what. Everything else is a field of `TrainingArguments`."""
 
-    _argument_group_name = "recipe"
-
     task: str = _option("causal_lm", "what to learn", choices=TASKS)
     model: str | None = _option(None, "a folder or Hub model to start from: converted, native or plain softmax")
     config: str | None = _option(None, "instead of --model: SplatConfig fields, as a YAML or JSON file or inline")
@@ -115,7 +113,8 @@ def parse_arguments(argv: Sequence[str]) -> tuple[Recipe, TrainingArguments, dic
         (Recipe, TrainingArguments),
         prog="splat-hf train",
         usage="%(prog)s [RECIPE.yaml] [--option VALUE ...]",
-        description="Train a model on your data. A recipe holds the same options as `name: value`; flags win.",
+        description="Train a model on your data. A recipe holds the same options as `name: value`; flags win. "
+        "The options from --output_dir on are those of Transformers' TrainingArguments.",
         allow_abbrev=False,
     )
     parser.set_defaults(**TRAINER_DEFAULTS)

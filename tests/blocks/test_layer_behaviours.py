@@ -84,6 +84,12 @@ def test_empty_rows_zero_vectors_and_single_tokens_stay_finite(name, dtype):
     assert_finite_with_gradients(layer, tokens(1, 1, dtype))
 
 
+@pytest.mark.parametrize("name", SPLAT)
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_batch_of_no_rows_gives_no_rows(name, length):
+    assert build(name)(tokens(0, length)).shape == (0, length, WIDTH)
+
+
 @every_layer
 @pytest.mark.parametrize("masked", [False, True])
 def test_packed_documents_equal_their_runs_alone(name, masked):

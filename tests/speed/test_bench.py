@@ -141,6 +141,12 @@ def test_bad_options_name_their_cause(measure, options, cause):
         measure(options)
 
 
+def test_a_report_of_no_results_says_how_to_name_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"no stored results.*--results"):
+        main(["--report"])
+
+
 def test_the_fla_rival_computes_the_causal_block_given_linear_attention(monkeypatch):
     def chunk_linear_attn(q, k, v, scale, normalize):
         assert not normalize

@@ -89,7 +89,7 @@ def test_a_messy_copy_of_the_sentences_gives_the_same_run(study):
         ("ladder --data short.txt --teacher teacher", "100 different sentences"),
         ("causal --data short.txt", "11,264 bytes"),
         ("causal --data text.txt --teacher teacher", "no effect outside"),
-        ("causal --report", "No such file"),
+        ("causal --report", "no stored runs"),
     ],
 )
 def test_bad_input_is_named_and_leaves_no_file(study, options, cause, capsys):
