@@ -9,15 +9,9 @@ Shapes: B batch, H heads, T tokens, F code width, V value width, N chunks of C t
 import torch
 from torch import Tensor
 
-from .ops_precision import cast, matmul_dtype, no_autocast, state_dtype
-from .ops_scan import chunk_decay, merge_starts, span_sizes
+from .ops_precision import cast, matmul_dtype, no_autocast
+from .ops_scan import chunk_decay, first_state, merge_starts, span_sizes
 from .ops_step import may_overwrite, step_decay, step_read
-
-
-def _first_state(key: Tensor, value: Tensor, state: Tensor | None) -> Tensor:
-    if state is None:
-        return key.new_zeros(*key.shape[:2], key.shape[-1], value.shape[-1], dtype=state_dtype(value))
-    return cast(state, state_dtype(value))
 
 
 def _delta_chunks(
@@ -67,7 +61,7 @@ def delta_scan(
     Returns:
         The reads [B, H, T, V] and the final state, in fp32 (fp64 for fp64 input).
     """
-    state = _first_state(key, value, state)
+    state = first_state(key, value, state, mass=False)
     dtype, beta = matmul_dtype(value), beta.to(state.dtype)
     merged = merge_starts(log_decay, starts, key)
     inputs = (query.to(dtype), key.to(dtype), value, beta, torch.zeros_like(beta) if merged is None else merged)
@@ -93,7 +87,7 @@ def delta_step(
     chunk_size: int = 64,
 ) -> tuple[Tensor, Tensor]:
     """`delta_scan` for T = 1. With gradients off it updates `state` in place. One token has no chunks to size."""
-    state = _first_state(key, value, state)
+    state = first_state(key, value, state, mass=False)
     in_place = may_overwrite(state)
     state = step_decay(state, log_decay, starts, in_place)
     key = cast(key, state.dtype)

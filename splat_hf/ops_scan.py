@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, threshold
 
-from .ops_precision import NEGLIGIBLE, matmul_dtype, no_autocast, span_length, state_dtype
+from .ops_precision import NEGLIGIBLE, cast, matmul_dtype, no_autocast, span_length, state_dtype
 
 # A log-decay that forgets everything. Unlike -inf, it can be multiplied by a zero mask.
 FORGET = -1e4
@@ -223,10 +223,11 @@ def _decay_gradient(
     return (reads - near_writes).flip(-1).cumsum(-1).flip(-1) + far_writes.cumsum(-1) - far_writes + passing
 
 
-def first_state(key: Tensor, value: Tensor, state: Tensor | None) -> Tensor:
+def first_state(key: Tensor, value: Tensor, state: Tensor | None, *, mass: bool) -> Tensor:
+    """The given state in the dtype of states, or zeros: a column for each of the value's, and one for a mass."""
     if state is None:
-        return key.new_zeros(*key.shape[:2], key.shape[-1], value.shape[-1] + 1, dtype=state_dtype(value))
-    return state.to(state_dtype(value))
+        return key.new_zeros(*key.shape[:2], key.shape[-1], value.shape[-1] + mass, dtype=state_dtype(value))
+    return cast(state, state_dtype(value))
 
 
 def causal_scan(
@@ -259,7 +260,7 @@ def causal_scan(
             f"Need query heads ({query.shape[1]}) in a multiple of the key heads ({heads}) "
             f"and a positive chunk_size ({chunk_size})."
         )
-    state = first_state(key, value, state)
+    state = first_state(key, value, state, mass=True)
     if length == 0:
         return state.new_zeros(*query.shape[:3], value.shape[-1]), state.new_zeros(query.shape[:3]), state
     log_decay = merge_starts(log_decay, starts, key)

@@ -59,7 +59,7 @@ def scan_step(
     chunk_size: int = 64,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`causal_scan` for T = 1. With gradients off it updates `state` in place. One token has no chunks to size."""
-    state = first_state(key, value, state)
+    state = first_state(key, value, state, mass=True)
     batch, heads, width, columns = state.shape
     in_place = may_overwrite(state)
     if in_place and use_triton(state):

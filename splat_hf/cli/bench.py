@@ -63,9 +63,9 @@ def main(argv: list[str]) -> None:
     device = choices["device"] or default_device()
     path = path or Path("benchmarks", "results", f"{device.partition(':')[0]}.json")
     failures = []
-    if report and not path.exists():
-        raise ValueError(f"There are no stored results in {path}. Name their file with --results.")
     if report:
+        if not path.exists():
+            raise ValueError(f"There are no stored results in {path}. Name their file with --results.")
         results = bench_report.read_results(path)
         print(bench_report.describe(results), bench_report.markdown_tables(results["rows"]), sep="\n\n")
     else:
