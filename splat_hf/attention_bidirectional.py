@@ -115,7 +115,7 @@ class SplatAttention(CodebookLayer):
         if starts is not None:
             lengths = _document_sums(counts.expand(batch, -1).unsqueeze(-1), starts).squeeze(-1)
         cells = min(self.options.num_codebooks * self.options.num_anchors, GROUP_CELLS)
-        size = span_length(x, 4 * batch * max(width, cells), 128) if starts is None else length
+        size = span_length(x, batch * max(width, cells), 128) if starts is None else length
         columns = (x, positions.to(wide), lengths.clamp_min(1).to(wide), live)
         spans = []
         for tokens, places, totals, flags in zip(*(split_tokens(t, size, length) for t in columns), strict=True):
