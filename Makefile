@@ -19,7 +19,7 @@ lint: .venv/installed-dev
 test-oldest: .venv/installed-dev $(OLDEST)
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/python -c "import transformers; assert transformers.__version__ == '5.17.0'"
 	PYTHONPATH=$(CURDIR)/$(OLDEST) OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/python -m pytest -q -p xdist.plugin --numprocesses 2 --dist loadfile tests/converted/test_converted_*.py tests/native
+		$(BIN)/python -m pytest -q -p xdist.plugin --numprocesses 2 --dist loadfile tests/modeling/hosts tests/modeling/native/test_native_*.py
 
 test-install: .venv/installed-dev
 	bash .ci/install-check $(CURDIR)/$(BIN)/python

@@ -18,7 +18,7 @@ from splat_hf.conversion.calibration import open_calibration
 from splat_hf.conversion.pipeline import train_conversion
 from splat_hf.conversion.recipe import Recipe
 from splat_hf.conversion.workspace import Workspace
-from splat_hf.evaluation.bench_measure import Meter
+from splat_hf.lab.bench.measure import Meter
 
 CASES = [(128, 2, 12_288), (128, 2, 36_864), (128, 4, 12_288), (256, 2, 12_288)]
 

@@ -10,9 +10,9 @@ import json
 import torch
 from torch.nn.functional import normalize
 
-from splat_hf.ops_address import concatenated_code, unit_vectors
-from splat_hf.ops_delta import delta_scan
-from splat_hf.ops_scan import causal_scan
+from splat_hf.ops.address import concatenated_code, unit_vectors
+from splat_hf.ops.delta import delta_scan
+from splat_hf.ops.scan import causal_scan
 
 PAIRS, REWRITTEN, WIDTH = 256, 64, 128
 

@@ -17,8 +17,8 @@ FLAGS = "--streaming --max_steps 2 --max_length 256 --per_device_train_batch_siz
 
 
 def peak_mebibytes(data: Path, tokenizer: str) -> float:
+    from splat_hf.data.rows import Rows
     from splat_hf.training.arguments import parse_arguments
-    from splat_hf.training.data import Rows
     from splat_hf.training.examples import packed_examples
     from splat_hf.training.run import build_trainer
 

@@ -2,13 +2,13 @@
 
 import transformers
 
-from . import modeling
-from .attention_bidirectional import SplatAttention
-from .attention_causal import CausalSplatAttention
-from .attention_deltaformer import DeltaFormerAttention
-from .configuration import AUTO_CLASSES, SplatConfig
+from .configuration.config import AUTO_CLASSES, SplatConfig
 from .conversion import convert
-from .modeling import (
+from .modeling import public
+from .modeling.native.bidirectional import SplatAttention
+from .modeling.native.causal import CausalSplatAttention
+from .modeling.native.deltaformer import DeltaFormerAttention
+from .modeling.public import (
     SplatForCausalLM,
     SplatForImageClassification,
     SplatForMaskedLM,
@@ -17,7 +17,7 @@ from .modeling import (
     SplatForTokenClassification,
     SplatModel,
 )
-from .ops_deltaformer import deltaformer_attention
+from .ops.deltaformer import deltaformer_attention
 
 __all__ = [
     "CausalSplatAttention",
@@ -39,7 +39,7 @@ __all__ = [
 def _register() -> None:
     transformers.AutoConfig.register("splat", SplatConfig, exist_ok=True)
     for auto, name in AUTO_CLASSES.items():
-        getattr(transformers, auto).register(SplatConfig, getattr(modeling, name), exist_ok=True)
+        getattr(transformers, auto).register(SplatConfig, getattr(public, name), exist_ok=True)
 
 
 _register()

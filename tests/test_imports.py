@@ -8,13 +8,12 @@ from pathlib import Path
 import splat_hf
 
 ROOT = Path(splat_hf.__file__).parent
-ORDER = ["ops", "attention", "modeling", "evaluation", "training", "studies", "conversion", "cli"]
-SHARED = {"cache": "attention", "configuration": "attention"}
+# A model saves and pushes itself, so `export` lies below `modeling`.
+ORDER = ["ops", "configuration", "export", "modeling", "data", "evaluation", "training", "conversion", "lab", "cli"]
 
 
 def level(module):
-    first = module.split(".")[0].split("_")[0]
-    return ORDER.index(first if first in ORDER else SHARED.get(first, "modeling"))
+    return ORDER.index(module.split(".")[0])
 
 
 def imports(file):

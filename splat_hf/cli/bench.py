@@ -49,13 +49,13 @@ def main(argv: list[str]) -> None:
     path, plot, report = (choices.pop(name) for name in ("results", "plot", "report"))
 
     from ..conversion import convert
-    from ..evaluation import bench_report
-    from ..evaluation.bench import build_subjects, default_device, make_plan, run
-    from ..evaluation.bench_measure import describe_machine
+    from ..lab.bench import report as bench_report
+    from ..lab.bench.measure import describe_machine
+    from ..lab.bench.run import build_subjects, default_device, make_plan, run
 
     if plot:  # matplotlib is needed only for this
-        from ..evaluation.bench_plot import plot_speed
         from ..evaluation.plots import check_plot_path
+        from ..lab.bench.plot import plot_speed
 
         check_plot_path(plot)
     if report and (inert := [name for name, value in choices.items() if value is not None and name != "device"]):

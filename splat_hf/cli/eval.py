@@ -54,10 +54,10 @@ def main(argv: list[str]) -> None:
     if min(args.windows, args.trials, args.batch_size) < 1:
         raise ValueError("--windows, --trials and --batch-size must be positive.")
 
+    from ..data.rows import Rows
     from ..evaluation.loading import load_config
     from ..evaluation.plots import check_plot_path, plot_recall
     from ..evaluation.tables import finite, print_table
-    from ..training.data import Rows
 
     check_plot_path(args.plot)
     names = {"model": args.model} | ({"teacher": args.teacher} if args.teacher else {})

@@ -34,11 +34,11 @@ def main(argv: list[str]) -> None:
 
     import transformers
 
+    from ..data.rows import is_running_text, read_texts
     from ..evaluation.health import measure_health
     from ..evaluation.loading import checked_length, load_config, load_model, load_tokenizer
     from ..evaluation.plots import check_plot_path, plot_layers
     from ..evaluation.tables import finite, print_table
-    from ..training.data import is_running_text, read_texts
 
     check_plot_path(args.plot)
     config = load_config(args.model)

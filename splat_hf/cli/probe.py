@@ -16,9 +16,9 @@ def main(argv: list[str]) -> None:
     add("--json", action="store_true", help="print JSON instead of tables")
     args = parser.parse_args(argv)
 
-    from ..evaluation.probe_result import RULE
-    from ..evaluation.probes import NAMES, SAMPLED, SAMPLES, run_probe
     from ..evaluation.tables import print_table
+    from ..lab.probes.result import RULE
+    from ..lab.probes.run import NAMES, SAMPLED, SAMPLES, run_probe
 
     names = list(dict.fromkeys(args.probes or NAMES))
     if unknown := [name for name in names if name not in NAMES]:

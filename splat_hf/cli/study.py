@@ -41,12 +41,12 @@ def main(argv: list[str]) -> None:
     if args.teacher and args.study != "ladder":
         raise ValueError("--teacher has no effect outside the ladder.")
 
+    from ..data.rows import read_texts
     from ..evaluation.plots import check_plot_path
-    from ..studies.causal import CAUSAL
-    from ..studies.ladder import LADDER
-    from ..studies.report import LEGEND, markdown_table, plot_study
-    from ..studies.results import matching, read_rows, run_missing
-    from ..training.data import read_texts
+    from ..lab.studies.causal import CAUSAL
+    from ..lab.studies.ladder import LADDER
+    from ..lab.studies.report import LEGEND, markdown_table, plot_study
+    from ..lab.studies.results import matching, read_rows, run_missing
 
     check_plot_path(args.plot)
     study = LADDER if args.study == LADDER.name else CAUSAL

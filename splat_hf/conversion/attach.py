@@ -8,13 +8,13 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .. import modeling
-from ..attention_attached import HostCall, compact_rotary, unrotate
-from ..cache import carried_cache
-from ..configuration import AUTO_CLASSES, SplatConfig
-from ..configuration_attached import convertible_layers
-from ..host_attention import attention_modules
-from ..modeling_host import new_layer
+from ..configuration.attached import convertible_layers
+from ..configuration.config import AUTO_CLASSES, SplatConfig
+from ..modeling import public
+from ..modeling.attached.layer import HostCall, compact_rotary, unrotate
+from ..modeling.cache import carried_cache
+from ..modeling.hosts.attention import attention_modules
+from ..modeling.hosts.model import new_layer
 from .teacher import input_device, standing_in
 
 DECODERS = (
@@ -79,7 +79,7 @@ def attach(host: PreTrainedModel, **options: Any) -> Any:
     try:
         # Transformers learns which hidden states a class can return only when one is built.
         with torch.device("meta"):
-            host.__class__ = type(getattr(modeling, AUTO_CLASSES[auto.__name__])(copy.deepcopy(config)))
+            host.__class__ = type(getattr(public, AUTO_CLASSES[auto.__name__])(copy.deepcopy(config)))
         host.attach(config)
         if expected is not None:
             _check_behaviour(host, sample, expected)

@@ -12,9 +12,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import Cache, PreTrainedConfig
 
-from ..cache import carried_cache
+from ..data.rows import is_running_text, read_texts
 from ..evaluation.recall import opening_tokens
-from ..training.data import is_running_text, read_texts
+from ..modeling.cache import carried_cache
 from ..training.examples import batched
 from .attach import ENCODERS
 from .recipe import Recipe

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from ..configuration_attached import AttachedOptions, convertible_layers, host_reach
-from ..modeling_host import position_limit
+from ..configuration.attached import AttachedOptions, convertible_layers, host_reach
+from ..modeling.hosts.model import position_limit
 from .attach import ENCODERS
 
 TRAINED = ("splat", "lora", "full")

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention_bidirectional import SplatAttention
-from ..attention_causal import CausalSplatAttention
+from ..modeling.native.bidirectional import SplatAttention
+from ..modeling.native.causal import CausalSplatAttention
 
 # The reference constructors' arguments, with their defaults.
 _BIDIRECTIONAL: dict[str, Any] = {

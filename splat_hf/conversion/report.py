@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 from tqdm.auto import tqdm
 
-from ..cache import cache_bytes, carried_cache
 from ..evaluation.perplexity import perplexity
 from ..evaluation.recall import passkey_recall
-from ..modeling_host import new_layer
+from ..modeling.cache import cache_bytes, carried_cache
+from ..modeling.hosts.model import new_layer
 from .calibration import Calibration
 from .recipe import longest_input
 from .teacher import as_teacher, on_device, splat_sites, standing_in

@@ -6,8 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..hub import table
-from ..training.card import write_card
+from ..export.card import write_card
+from ..export.hub import table
 
 PLOT, RESULTS = "conversion.png", "conversion.json"
 

@@ -13,7 +13,7 @@ from accelerate.utils import broadcast
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..attention_attached import HostCall
+from ..modeling.attached.layer import HostCall
 from .calibration import Calibration
 from .teacher import as_teacher, bounded_activations, gradient_scale, mismatch, outputs, splat_sites, standing_in
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from ..configuration import AUTO_CLASSES
+from ..configuration.config import AUTO_CLASSES
 from .attach import ENCODERS, auto_class
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import kl_div
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..host_attention import attention_modules
+from ..modeling.hosts.attention import attention_modules
 
 # A backward pass may keep about this many activations before layers are recomputed instead.
 ACTIVATION_BUDGET = 2**30

@@ -14,8 +14,8 @@ from accelerate.utils import broadcast
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..attention_attached import AttachedAttention, HostCall, compact_rotary, unrotate
-from ..ops_layout import Layout
+from ..modeling.attached.layer import AttachedAttention, HostCall, compact_rotary, unrotate
+from ..ops.layout import Layout
 from .calibration import Calibration
 from .teacher import gradient_scale, on_device, splat_sites, standing_in
 

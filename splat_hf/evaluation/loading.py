@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer
 
-from ..hub import HUB_ID, is_local
-from ..modeling_host import position_limit
+from ..export.hub import HUB_ID, is_local
+from ..modeling.hosts.model import position_limit
 
 
 def load_config(name: str) -> Any:

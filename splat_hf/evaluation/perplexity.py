@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import Cache
 
-from ..cache import carried_cache
+from ..modeling.cache import carried_cache
 
 LOGITS_BUDGET = 2**26  # elements held at once: 256 MiB in fp32
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from ..evaluation.health import measure_health
-from ..export import check_folder, copy_code
-from ..hub import keep_private
+from ..export.code import check_folder, copy_code
+from ..export.hub import keep_private
 
 logger = logging.getLogger(__name__)
 

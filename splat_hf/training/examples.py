@@ -9,8 +9,8 @@ import datasets
 import torch
 from transformers import DataCollatorForLanguageModeling, DataCollatorWithPadding, default_data_collator
 
+from ..data.rows import Rows
 from ..evaluation.recall import opening_tokens
-from .data import Rows
 
 logger = logging.getLogger(__name__)
 

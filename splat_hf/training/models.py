@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..configuration import SplatConfig
+from ..configuration.config import SplatConfig
 from ..evaluation.health import splat_modules
 from ..evaluation.loading import is_encoder, load_config
 from .arguments import Recipe, read_mapping

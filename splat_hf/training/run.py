@@ -12,13 +12,13 @@ from typing import Any
 from huggingface_hub import HfApi
 from transformers import Trainer, TrainingArguments, set_seed
 
+from ..data.rows import Rows, class_names
 from ..evaluation.loading import checked_length, load_config, load_tokenizer
 from ..evaluation.tables import finite
-from ..hub import UPLOADED_ID, escape, public, table
+from ..export.card import write_card
+from ..export.hub import UPLOADED_ID, escape, public, table
 from .arguments import Recipe, parse_arguments
 from .callbacks import HealthCallback
-from .card import write_card
-from .data import Rows, class_names
 from .examples import build_collator, build_dataset, labelled_examples, masked_examples, packed_examples
 from .models import build_config, build_model
 from .optimizers import AddressWarmup, splat_optimizer

@@ -13,7 +13,7 @@ from tiny import tiny_host
 from transformers import AutoModelForMaskedLM
 
 from splat_hf import SplatConfig, SplatForCausalLM, SplatForMaskedLM, convert
-from splat_hf.configuration import FORMAT_VERSION
+from splat_hf.configuration.config import FORMAT_VERSION
 
 SIZE = {"vocab_size": 12, "hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}
 HOST = SIZE | {"num_hidden_layers": 2, "max_position_embeddings": 32} | dict.fromkeys(("eos_token_id", "bos_token_id"))

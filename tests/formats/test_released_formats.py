@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
-from splat_hf.configuration import FORMAT_VERSION
+from splat_hf.configuration.config import FORMAT_VERSION
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

@@ -10,7 +10,7 @@ from tiny import tiny_converted, tokens
 from transformers import DynamicCache
 
 from splat_hf import CausalSplatAttention, DeltaFormerAttention, SplatAttention
-from splat_hf.cache import carried_cache
+from splat_hf.modeling.cache import carried_cache
 
 pytestmark = needs_device
 LAYERS = {

@@ -7,9 +7,9 @@ from tiny import tiny_converted, tokens
 from transformers import DynamicCache
 
 from splat_hf import CausalSplatAttention
-from splat_hf.ops_address import concatenated_code, oriented_code
-from splat_hf.ops_naive import naive_causal_scan, naive_oriented_code
-from splat_hf.ops_step import scan_step
+from splat_hf.ops.address import concatenated_code, oriented_code
+from splat_hf.ops.naive import naive_causal_scan, naive_oriented_code
+from splat_hf.ops.step import scan_step
 
 pytestmark = [needs_device, needs_kernels]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -18,7 +18,7 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
     """Switches the kernels on, and lists each launch: a silent fallback would pass every comparison."""
-    from splat_hf import ops_triton_kernels
+    from splat_hf.ops import triton_kernels as ops_triton_kernels
 
     names = []
 

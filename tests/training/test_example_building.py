@@ -6,8 +6,8 @@ import torch
 from tiny import tiny_converted, tiny_tokenizer
 from workflow import sentences
 
+from splat_hf.data.rows import Rows
 from splat_hf.training import examples
-from splat_hf.training.data import Rows
 
 
 @pytest.fixture(scope="module")

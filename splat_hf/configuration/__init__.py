@@ -1,0 +1,1 @@
+"""`SplatConfig`, and the options of converted and of native models."""

@@ -1,0 +1,1 @@
+"""Benchmarks, probes and studies. The product never imports them."""

@@ -1,0 +1,1 @@
+"""`splat-hf bench`: speed and memory beside softmax attention."""

@@ -1,0 +1,212 @@
+"""The benchmark's instruments: one checked and metered run of each workload, then interleaved timings."""
+
+import contextlib
+import math
+import os
+import platform
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ...ops.triton import SWITCH
+
+# A turn repeats a short call, so that it is not timed only with the cold caches that the previous rival left.
+TURN_SECONDS, TURN_CALLS = 0.1, 16
+# The position of the left matrix among each operation's arguments. The right one follows it.
+_MATMULS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+
+
+@dataclass
+class Workload:
+    """One rival doing one task at one length.
+
+    Args:
+        forward: does the work, and may be called any number of times.
+        check: takes a result of `forward` (after `backward`, if any), and returns its relative error.
+        backward: takes that result, runs the backward pass and drops the gradients of the weights.
+        cache_bytes: the size of the cache that the last `forward` left.
+    """
+
+    forward: Callable[[], Tensor]
+    check: Callable[[Tensor], float]
+    backward: Callable[[Tensor], None] | None = None
+    cache_bytes: Callable[[], int] | None = None
+
+
+@dataclass
+class Rival:
+    """One way to do a case's work.
+
+    Args:
+        prepare: takes a task and a length, and returns the workload.
+        quadratic: whether its cost per token grows with the length.
+        triton: whether it runs with our Triton kernels switched on.
+        floor_of: an earlier rival with the same matmuls, if this one hides them inside kernels.
+        tasks: those that it takes part in.
+    """
+
+    name: str
+    prepare: Callable[[str, int], Workload]
+    quadratic: bool = False
+    triton: bool = False
+    floor_of: str | None = None
+    tasks: Sequence[str] = ("train", "prefill", "decode")
+
+
+@dataclass
+class Entry:
+    """A workload that has passed its check, and the seconds that each timed call took."""
+
+    rival: Rival
+    workload: Workload
+    seconds: list[float] = field(default_factory=list)
+
+
+class Meter(TorchDispatchMode):
+    """Counts the FLOPs of matmuls and attention, and the peak bytes of the tensors that are made under it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = self.live_bytes = self.peak_bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        self.flops += _flops(func, args, kwargs)
+        if not func.is_view:
+            known = {storage.data_ptr() for storage in _storages((args, kwargs))}
+            for storage in _storages(result):
+                if storage.data_ptr() not in known:
+                    self.live_bytes += storage.nbytes()
+                    weakref.finalize(storage, self._release, storage.nbytes())
+            self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        return result
+
+    def _release(self, size: int) -> None:
+        self.live_bytes -= size
+
+
+def _storages(tree: Any) -> list[torch.UntypedStorage]:
+    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _flops(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    name = func.overloadpacket.__name__.rstrip("_")
+    if name in _MATMULS:
+        left, right = args[_MATMULS[name] :][:2]
+        return 2 * left.numel() * (right.shape[-1] if right.ndim > 1 else 1)
+    if name.startswith("_scaled_dot_product") and "backward" not in name:
+        query, key, value = args[:3]
+        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        pairs = math.prod(query.shape[:-1]) * key.shape[-2]
+        return pairs * (query.shape[-1] + value.shape[-1]) * (1 if named.get("is_causal") else 2)
+    return 0
+
+
+@contextlib.contextmanager
+def triton_switch(on: bool) -> Iterator[None]:
+    """Run with our Triton kernels on or off, whatever the environment says."""
+    before = os.environ.get(SWITCH)
+    os.environ[SWITCH] = str(int(on))
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[SWITCH]
+        else:
+            os.environ[SWITCH] = before
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    """|got − want| / |want|, and infinity if either is not finite."""
+    error = ((got.detach().float() - want.detach().float()).norm() / want.detach().float().norm()).item()
+    return error if math.isfinite(error) else math.inf
+
+
+def first_run(rival: Rival, workload: Workload, device: torch.device) -> dict[str, float]:
+    """Run a workload once, which also warms it up. Returns its "error", "flops", "peak_bytes" and "cache_bytes".
+
+    Backward counts as twice forward, so that making something again earns no credit. Peak bytes are those beyond the
+    weights, the inputs and any cache that was filled before.
+    """
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device) if on_gpu else 0
+    with triton_switch(rival.triton):
+        with torch.set_grad_enabled(workload.backward is not None), Meter() as meter:
+            result = workload.forward()
+            flops = meter.flops
+            if workload.backward is not None:
+                workload.backward(result)
+                flops *= 3
+        peak = torch.cuda.max_memory_allocated(device) - before if on_gpu else meter.peak_bytes
+        cache = {} if workload.cache_bytes is None else {"cache_bytes": workload.cache_bytes()}
+        return {"error": workload.check(result), "flops": flops, "peak_bytes": peak, **cache}
+
+
+def _clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def _take_turn(entry: Entry, device: torch.device) -> None:
+    workload, turn = entry.workload, list[float]()
+    with triton_switch(entry.rival.triton), torch.set_grad_enabled(workload.backward is not None):
+        while len(turn) < TURN_CALLS and sum(turn) < TURN_SECONDS:
+            start = _clock(device)
+            result = workload.forward()
+            if workload.backward is not None:
+                workload.backward(result)
+            turn.append(_clock(device) - start)
+            del result
+    entry.seconds += turn
+
+
+def interleave(groups: Sequence[Sequence[Entry]], rounds: int, seconds: float, device: torch.device) -> None:
+    """In each round every entry takes a turn. A group sits out, as a whole, once it has been timed for `seconds`."""
+    for index in range(rounds):
+        for group in groups:
+            if index == 0 or sum(sum(entry.seconds) for entry in group) < seconds:
+                for entry in reversed(group) if index % 2 else group:
+                    _take_turn(entry, device)
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
+    """FLOPs a second in the fastest of several products of two square matrices."""
+    left, right, product = torch.randn(3, size, size, device=device, dtype=dtype)
+    fastest = math.inf
+    for _ in range(8):
+        start = _clock(device)
+        torch.mm(left, right, out=product)
+        fastest = min(fastest, _clock(device) - start)
+    return 2 * size**3 / fastest
+
+
+def describe_machine(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """The hardware and the versions that a timing depends on."""
+    packages = ["torch", "transformers", *(("triton", "fla-core") if device.type == "cuda" else ())]
+    versions = {name: found.version for name in packages for found in list(metadata.distributions(name=name))[:1]}
+    return {
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        "threads": torch.get_num_threads(),
+        "dtype": str(dtype).removeprefix("torch."),
+        "versions": {"python": platform.python_version(), **versions},
+    }
+
+
+def _processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    lines = listing.read_text().splitlines() if listing.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()

@@ -1,0 +1,1 @@
+"""`splat-hf probe`: the nine probes of the splat attention report."""

@@ -1,0 +1,1 @@
+"""The public model classes, and what they are built from."""

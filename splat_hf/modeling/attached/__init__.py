@@ -1,0 +1,1 @@
+"""The splat layer that a converted model hangs on its host's attention."""

@@ -1,0 +1,172 @@
+"""The splat layer that is attached to a host's attention: the parameters and maths of decoders and encoders alike.
+
+    near, lse = exact softmax over the window and the sinks
+    far       = numerator / mass, a splat read of every other token
+    output    = near + σ(log mass + a·q + b − c·(lse − l)) · (far + far·M − near)
+
+With nothing beyond the window the output is exactly `near`, which is what the host computes.
+
+Shapes: B batch, H key/value heads, G query heads for each, Hq = H·G, T tokens, D head width, K anchors.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from ...configuration.attached import AttachedOptions
+from ...ops.address import oriented_code
+from ...ops.layout import Layout
+from ...ops.precision import matmul_dtype
+from ...ops.window import Softmax
+from ..cache import SplatCacheLayer
+
+TEMPERATURE = 0.1
+WRITE_RANGE = 4.0  # write strengths lie within exp(±4), so no token can drown the memory
+LEAST_MASS = 1e-9
+# Each KV head has G + 1 frames: one for each of its query heads, then one for its keys.
+QUERIES, KEYS = slice(None, -1), slice(-1, None)
+
+
+class HostCall(NamedTuple):
+    """What a splat layer needs from the host, beside its queries, keys and values."""
+
+    layout: Layout
+    softmax: Softmax
+    rotary: tuple[Tensor, Tensor] | None = None  # cos and sin [B or 1, T, rotated width]
+    cache: SplatCacheLayer | None = None
+    teacher: Callable[[], tuple[Tensor, Tensor | None]] | None = None  # runs the host's own attention instead
+
+
+class Reads(NamedTuple):
+    """The two reads of each query, before they are mixed."""
+
+    near: Tensor | None  # [B, Hq, T, D], or None with no window
+    log_total: Tensor | None  # [B, Hq, T, 1]
+    numerator: Tensor  # [B, Hq, T, D]
+    mass: Tensor  # [B, Hq, T, 1]
+    appetite: Tensor  # [B, Hq, T, 1]: a·q
+    reaches: Tensor  # [B, 1, T, 1]: nonzero where some token lies beyond the window
+    write_codes: Tensor  # [B, H, T, 2K]
+    writes: Tensor  # [B, 1, T, 1]: nonzero where that code was written
+
+
+class AttachedAttention(nn.Module):
+    """Window attention plus a splat memory, on the host's own queries, keys and values.
+
+    `forward(query [B, Hq, T, D], key [B, H, T, D], value [B, H, T, D], call)` returns [B, Hq, T, D].
+    """
+
+    reach: int | None = None  # how far back the host's layer sees, if not all the way
+
+    def __init__(self, query_heads: int, key_heads: int, head_dim: int, options: AttachedOptions) -> None:
+        super().__init__()
+        self.window, self.sinks, self.num_anchors = options.window, options.sinks, options.num_anchors
+        frames = (key_heads, query_heads // key_heads + 1)
+        self.center = nn.Parameter(torch.empty(*frames, 1, head_dim))
+        self.frame = nn.Parameter(torch.empty(*frames, head_dim, head_dim))
+        self.strength = nn.Parameter(torch.empty(*frames, head_dim, 1))  # a for queries; for keys, the write's g
+        self.anchors = nn.Parameter(torch.empty(key_heads, options.num_anchors, head_dim))
+        self.log_temperature = nn.Parameter(torch.empty(key_heads))
+        self.value_map = nn.Parameter(torch.empty(query_heads, head_dim, head_dim))
+        if self.window:
+            self.gate_bias = nn.Parameter(torch.empty(query_heads, 1, 1))
+            # Logs, since some hosts' scores are in the tens of thousands, and a step must not depend on that scale.
+            self.gate_log_slope = nn.Parameter(torch.empty(query_heads, 1, 1))  # c
+            self.gate_log_gain = nn.Parameter(torch.empty(query_heads, 1, 1))  # the length of a's unit
+            self.gate_center = nn.Parameter(torch.empty(query_heads, 1, 1))
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Transformers' `init` functions leave alone a parameter that was loaded from a checkpoint."""
+        init.zeros_(self.center)
+        init.copy_(self.frame, torch.eye(self.frame.shape[-1], device=self.frame.device).expand_as(self.frame))
+        init.zeros_(self.strength)
+        init.normal_(self.anchors, std=self.anchors.shape[-1] ** -0.5)
+        init.constant_(self.log_temperature, math.log(TEMPERATURE))
+        init.zeros_(self.value_map)
+        if self.window:
+            init.constant_(self.gate_bias, -1.7)
+            init.zeros_(self.gate_log_slope)
+            init.zeros_(self.gate_log_gain)
+            init.zeros_(self.gate_center)
+
+    def address_parameters(self) -> Iterator[nn.Parameter]:
+        return self.parameters()
+
+    def extra_repr(self) -> str:
+        return f"window={self.window}, sinks={self.sinks}, num_anchors={self.num_anchors}"
+
+    def address(self, x: Tensor, frames: slice) -> tuple[Tensor, Tensor]:
+        """Unrotated vectors [B, H, frames, T, D] to their codes [B, H, frames, T, 2K] and strengths [..., 1]."""
+        x = x.to(matmul_dtype(x))
+        x = x - self.center[:, frames].to(x.dtype)
+        framed, strength = x @ self.frame[:, frames].to(x.dtype), x @ self.strength[:, frames].to(x.dtype)
+        temperature = self.log_temperature.float().exp()
+        codes = oriented_code(framed.flatten(2, 3).to(x.dtype), self.anchors, temperature)
+        return codes.unflatten(2, x.shape[2:4]), strength.to(x.dtype)
+
+    def address_apart(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Query codes [B, Hq, T, 2K], a·q [B, Hq, T, 1], key codes [B, H, T, 2K] and write strengths [B, H, T, 1]."""
+        query_codes, appetite = self.address(query.unflatten(1, (key.shape[1], -1)), QUERIES)
+        key_codes, strength = self.address(key.unsqueeze(2), KEYS)
+        return query_codes.flatten(1, 2), appetite.flatten(1, 2), key_codes.squeeze(2), write_weight(strength[:, :, 0])
+
+    def share(self, reads: Reads) -> Tensor:
+        """The weight of the splat read in the output, [B, Hq, T, 1]."""
+        if reads.log_total is None:
+            return torch.ones_like(reads.mass)
+        slope, gain = (x.to(reads.mass.dtype).exp() for x in (self.gate_log_slope, self.gate_log_gain))
+        logit = (reads.mass + LEAST_MASS).log() + gain * reads.appetite + self.gate_bias
+        return torch.addcmul(logit, slope, self.gate_center - reads.log_total).sigmoid() * reads.reaches
+
+    def mix(self, reads: Reads, dtype: torch.dtype) -> Tensor:
+        far = (reads.numerator / (reads.mass + LEAST_MASS)).to(dtype)
+        far = far + far @ self.value_map.to(dtype)
+        if reads.near is None:
+            return far.to(dtype)
+        return torch.lerp(reads.near.to(dtype), far.to(dtype), self.share(reads).to(dtype))
+
+    def read(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Reads:
+        """Both reads of a whole input with no cache, for the compacted tokens."""
+        raise NotImplementedError
+
+    def diagnose(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> dict[str, Tensor]:
+        """The written codes, the anchors, and the mass and share of each read that found something."""
+        reads = self.read(query, key, value, call)
+        reaches = reads.reaches[:, 0, :, 0].bool()
+        return {
+            "codes": reads.write_codes.transpose(1, 2)[reads.writes[:, 0, :, 0].bool()],
+            "anchors": self.anchors.detach(),
+            "mass": reads.mass.transpose(1, 2)[reaches].flatten(),
+            "share": self.share(reads).transpose(1, 2)[reaches].flatten(),
+        }
+
+
+def write_weight(strength: Tensor) -> Tensor:
+    """exp(g·k), softly bounded."""
+    return (torch.tanh(strength / WRITE_RANGE) * WRITE_RANGE).exp()
+
+
+def compact_rotary(call: HostCall) -> list[Tensor] | None:
+    """cos and sin [B or 1, 1, T, rotated width], in the order of the compacted tokens."""
+    if call.rotary is None:
+        return None
+    layout = call.layout
+    angles = [x[:, None, : layout.length] for x in call.rotary]
+    return angles if layout.order is None else [layout.compact(x.expand(layout.batch, -1, -1, -1)) for x in angles]
+
+
+def unrotate(x: Tensor, rotary: list[Tensor] | None) -> Tensor:
+    """Turn x [B, H, T, D] back by the host's rotary angles: addresses without position hold at any length."""
+    if rotary is None:
+        return x
+    cos, sin = (angle.to(x.dtype) for angle in rotary)
+    width = cos.shape[-1]
+    if width < x.shape[-1]:
+        return torch.cat([unrotate(x[..., :width], rotary), x[..., width:]], dim=-1)
+    signed_sin = torch.cat([sin[..., : width // 2], -sin[..., width // 2 :]], dim=-1)
+    return torch.addcmul(x * cos, x.roll(width // 2, dims=-1), signed_sin)

@@ -1,0 +1,1 @@
+"""What makes any host model call the attached layer."""

@@ -1,0 +1,1 @@
+"""The stand-alone blocks, and the models built from them."""

@@ -1,0 +1,216 @@
+"""The causal splat block: linear attention over concatenated oriented codes (AbstractPhil's causal hub).
+
+Shapes: B batch, T tokens, W hidden size, M codebooks, K anchors, F = 2·M·K code width.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, softplus
+from transformers import initialization
+from transformers.cache_utils import Cache
+
+from ...configuration.blocks import CausalOptions
+from ...ops.address import concatenated_code, step_code, step_directions, unit_vectors
+from ...ops.delta import delta_scan, delta_step
+from ...ops.position import document_starts, live_tokens, previous_tokens, zero_padding
+from ...ops.precision import cast, cheap_calls, no_autocast, span_length, state_dtype
+from ...ops.scan import causal_scan, divide_by_mass
+from ...ops.step import scan_step
+from ..cache import SplatCacheLayer, state_layer
+from .codebook import CodebookLayer, check_input, join_tokens, optional_parameter, split_tokens
+
+MASS_FLOOR = 1e-12
+# At birth a key is half about the previous token, so a query can find what followed a token like its own.
+_INITIAL_SHIFT = {"query": 0.0, "key": 0.5, "value": 0.0}
+
+
+class CausalSplatAttention(CodebookLayer):
+    """Each token writes itself into a fixed-size memory under its key code, and reads the memory with its query code.
+
+    A read is linear in the values, so the memory holds the tokens themselves, and `v_proj` and `o_proj` both act on
+    the read. A long input then pays for their product once instead of for two projections.
+
+    Args:
+        hidden_size: the width of input and output.
+        layer_index: this layer's place in a `Cache`.
+        **options: the fields of `CausalOptions`.
+
+    >>> from transformers import DynamicCache
+    >>> layer, cache, x = CausalSplatAttention(32), DynamicCache(), torch.randn(1, 9, 32)
+    >>> prompt, step = layer(x[:, :8], cache=cache), layer(x[:, 8:], cache=cache)
+    >>> torch.allclose(step, layer(x)[:, 8:], atol=1e-5)
+    True
+    """
+
+    def __init__(self, hidden_size: int, *, layer_index: int = 0, **options: Any) -> None:
+        settings = CausalOptions.from_keywords(hidden_size, options)
+        super().__init__((settings.num_codebooks, settings.num_anchors, settings.address_dim), settings.train_codebooks)
+        self.options = settings
+        self.layer_index = layer_index
+        self.q_proj = nn.Linear(hidden_size, settings.num_codebooks * settings.address_dim, bias=False)
+        self.k_proj = nn.Linear(hidden_size, settings.num_codebooks * settings.address_dim, bias=False)
+        self.v_proj = nn.Linear(hidden_size, hidden_size, bias=False)
+        self.o_proj = nn.Linear(hidden_size, hidden_size, bias=False)
+        self.shift = optional_parameter(settings.token_shift, len(_INITIAL_SHIFT) * hidden_size)
+        self.decay_weight = optional_parameter(settings.learned_decay, hidden_size)
+        self.decay_bias = optional_parameter(settings.learned_decay, 1)
+        self.beta_weight = optional_parameter(settings.write_rule == "delta", hidden_size)
+        self.beta_bias = optional_parameter(settings.write_rule == "delta", 1)
+        self.dropout = nn.Dropout(settings.dropout)
+        self.reset_splat_parameters()
+
+    def reset_splat_parameters(self) -> None:
+        super().reset_splat_parameters()
+        for parameter in (self.decay_weight, self.beta_weight, self.beta_bias):
+            if parameter is not None:
+                initialization.zeros_(parameter)
+        if self.decay_bias is not None:  # softplus(bias) = ln 2 / half_life
+            initialization.constant_(self.decay_bias, math.log(math.expm1(math.log(2) / self.options.half_life)))
+        if self.shift is not None:
+            shares = self.shift.new_tensor(list(_INITIAL_SHIFT.values()))
+            initialization.copy_(self.shift, shares.repeat_interleave(self.options.hidden_size))
+
+    def address_parameters(self) -> Iterator[nn.Parameter]:
+        """The parameters that decide where tokens are written and read, and how long they last."""
+        yield from self.parameters(recurse=False)
+        yield from self.q_proj.parameters()
+        yield from self.k_proj.parameters()
+
+    def forward(
+        self,
+        x: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """Attend over x [B, T, W], and over the earlier tokens that `cache` has seen.
+
+        The last T columns of `attention_mask` mark the live tokens with 1. `position_ids` [B, T] only mark packed
+        documents, each of which starts at a 0.
+        """
+        check_input(x, self.options.hidden_size)
+        live = live_tokens(attention_mask, x)
+        starts = document_starts(position_ids, live, x)
+        if cache is None:
+            return self.dropout(self._attend(x, live, starts, None)[0])
+
+        layer = state_layer(cache, self.layer_index)
+
+        def run(state: dict[str, Tensor] | None, count: int) -> tuple[Tensor, dict[str, Tensor]]:
+            if x.shape[1] == 1 and state and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+                return self._step(x, live, starts, state, layer), state
+            if count == x.shape[1]:
+                return self._attend(x, live, starts, state)
+            kept_live, kept_starts = (None if flags is None else flags[:, :count] for flags in (live, starts))
+            return self._attend(x[:, :count], kept_live, kept_starts, state)
+
+        return self.dropout(layer.advance(run, x.shape[1]))
+
+    def _step(
+        self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: dict[str, Tensor], cache: SplatCacheLayer
+    ) -> Tensor:
+        """One token, in place. What depends on the parameters alone is worked out once for each cache."""
+        if cache.derived is None:
+            cache.derived = step_directions(self.anchors, self.options.temperature), self._product(x).mT.contiguous()
+        directions, product = cache.derived
+        advanced = dict(state)
+        with cheap_calls():
+            read = self._read(x, live, starts, advanced, directions)[0]
+        for name, tensor in advanced.items():
+            if tensor is not state[name]:
+                state[name].copy_(tensor)
+        return linear(cast(read, product.dtype), product)
+
+    def _attend(
+        self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: dict[str, Tensor] | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Go through x in spans, so that time and working memory per token do not depend on the length."""
+        batch, length, width = x.shape
+        code_width = 2 * self.options.num_codebooks * self.options.num_anchors
+        span = span_length(x, 4 * batch * max(width, code_width), self.options.chunk_size)
+        project = self._projection(x)
+        state, outputs = dict(state or {}), []
+        for tokens, flags, beginnings in zip(*(split_tokens(t, span, length) for t in (x, live, starts)), strict=True):
+            read, _, _ = self._read(tokens, flags, beginnings, state)
+            outputs.append(project(cast(read, x.dtype)))
+        return join_tokens(outputs), state
+
+    def _projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """o_proj after v_proj, in whichever order is cheaper for x."""
+        batch, length, width = x.shape
+        if batch * length <= 2 * width:
+            return lambda read: self.o_proj(self.v_proj(read))
+        product = self._product(x)
+        return lambda read: linear(read, product.mT)
+
+    def _product(self, x: Tensor) -> Tensor:
+        """[W, W]. It comes from calling the two projections, so adapters and offload hooks still apply."""
+        return self.o_proj(self.v_proj(torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)))
+
+    def _read(
+        self,
+        x: Tensor,
+        live: Tensor | None,
+        starts: Tensor | None,
+        state: dict[str, Tensor],
+        directions: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Advance `state` by one span. Returns the reads [B, T, W], their masses if any, and the key codes."""
+        x = for_query = for_key = value = zero_padding(x, live)
+        if self.shift is not None:
+            previous, state["previous"] = previous_tokens(x, live, starts, state.get("previous"))
+            shares = cast(self.shift, x.dtype).chunk(len(_INITIAL_SHIFT))
+            for_query, for_key, value = (torch.lerp(x, previous, share) for share in shares)
+        query, codes = self._address(self.q_proj(for_query), self.k_proj(for_key), directions)
+        query, key = zero_padding(query, live), zero_padding(codes, live)
+        log_decay = None
+        if self.decay_weight is not None:
+            log_decay = -softplus(_gate(x, self.decay_weight, self.decay_bias))
+            log_decay = log_decay if live is None else log_decay * live.unsqueeze(1)
+        context: dict[str, Any] = {"log_decay": log_decay, "starts": starts, "state": state.get("memory")}
+        context["chunk_size"] = self.options.chunk_size
+        query, key, value = query.unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1)
+        if self.beta_weight is not None:
+            beta = _gate(x, self.beta_weight, self.beta_bias).sigmoid()
+            delta = delta_step if x.shape[1] == 1 else delta_scan
+            read, state["memory"] = delta(unit_vectors(query), unit_vectors(key), value, beta, **context)
+            return read.squeeze(1), None, codes
+        scan = scan_step if x.shape[1] == 1 else causal_scan
+        numerator, mass, state["memory"] = scan(query, key, value, **context)
+        return divide_by_mass(numerator.squeeze(1), mass.squeeze(1), MASS_FLOOR), mass.squeeze(1), codes
+
+    def _address(self, query: Tensor, key: Tensor, directions: Tensor | None) -> tuple[Tensor, ...]:
+        """The codes of both. A decode step brings its `directions` [M, D, 2K], and codes the two in few calls."""
+        if directions is None:
+            return tuple(concatenated_code(x, self.anchors, self.options.temperature) for x in (query, key))
+        both = cast(torch.cat([query, key]), directions.dtype).view(-1, *directions.shape[:2]).transpose(0, 1)
+        with no_autocast(both):
+            return step_code(both, directions).transpose(0, 1).reshape(2, len(query), 1, -1).unbind()
+
+    @torch.no_grad()
+    def diagnose(
+        self,
+        x: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> dict[str, Tensor]:
+        """The live tokens' write "codes" [tokens, M, 2K] and read "mass" [tokens], and the "anchors".
+
+        It takes the arguments of `forward` and leaves `cache` alone. The delta write never divides: its mass is 1.
+        """
+        live = live_tokens(attention_mask, x)
+        _, mass, codes = self._read(x, live, document_starts(position_ids, live, x), {})
+        live = torch.ones_like(x[..., 0], dtype=torch.bool) if live is None else live
+        mass = torch.ones_like(live, dtype=state_dtype(x)) if mass is None else mass
+        codes = codes[live].unflatten(-1, (self.options.num_codebooks, -1))
+        return {"codes": codes, "anchors": self.anchors.detach(), "mass": mass[live]}
+
+
+def _gate(x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+    """One logit per token, [B, 1, T], in fp32 or better."""
+    return (cast(x @ cast(weight, x.dtype), state_dtype(x)) + bias).unsqueeze(1)

@@ -1,0 +1,1 @@
+"""Tensor functions that import nothing from Transformers, each beside its oracle."""

@@ -1,0 +1,151 @@
+import json
+
+import datasets
+import pytest
+
+from splat_hf.data.rows import Rows, class_names, is_running_text, read_texts
+
+TEXTS = ["good, fun", "NA", "null", 'he said "no"', "café"]
+LABELS = ["yes", "no", "no", "no", "yes"]
+CSV = 'text,label\n"good, fun",yes\nNA,no\nnull,no\n"he said ""no""",no\ncafé,yes\n'
+SEMICOLONS = 'text;label\ngood, fun;yes\nNA;no\nnull;no\n"he said ""no""";no\ncafé;yes\n'
+RECORDS = [{"text": text, "label": label} for text, label in zip(TEXTS, LABELS, strict=True)]
+ORDINARY = {
+    "clean.csv": CSV,
+    "bom_crlf.CSV": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "semicolons.csv": SEMICOLONS,
+    "excel_hint.csv": "sep=;\n" + SEMICOLONS,
+    "capitals.csv": CSV.replace("text,label", "Text, LABEL "),
+    "empty_rows.csv": "\n" + CSV.replace("NA,", ",\n\nNA,") + "\n,\n",
+    "title.csv": "Reviews, March\n\n" + CSV,
+    "trailing_separator.csv": CSV.replace("\n", ",\n"),
+    "escaped.tsv": SEMICOLONS.replace(";", "\t"),
+    "literal.tsv": "text\tlabel\n" + "".join(f"{row['text']}\t{row['label']}\n" for row in RECORDS),
+    "lines.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS)),
+    "array.json": json.dumps(RECORDS, indent=1),
+}
+
+
+def write(folder, name, content):
+    path = folder / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return str(path)
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_file_reads_like_a_clean_one(tmp_path, name):
+    assert list(Rows(write(tmp_path, name, ORDINARY[name]), labelled="class")) == RECORDS
+
+
+def test_parquet_and_a_saved_dataset_read_alike(tmp_path):
+    dataset = datasets.Dataset.from_list(RECORDS)
+    dataset.to_parquet(tmp_path / "rows.parquet")
+    features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["yes", "no"])})
+    datasets.DatasetDict(train=datasets.Dataset.from_list(RECORDS, features)).save_to_disk(tmp_path / "saved")
+    saved = Rows(tmp_path / "saved", labelled="class")
+    assert list(Rows(tmp_path / "rows.parquet", labelled="class")) == list(saved) == RECORDS
+    assert class_names(saved) == ["yes", "no"]
+
+
+@pytest.mark.parametrize(
+    ("body", "texts"),
+    [
+        ('"opens\t1\nmiddle\t0\ncloses"\t1\n', ['"opens', "middle", 'closes"']),
+        ('"Jaws" is long\t1\n"whole"\t0\n', ['"Jaws" is long', '"whole"']),
+        ('"two\nlines"\t1\nplain\t0\n', ["two\nlines", "plain"]),
+    ],
+)
+def test_quotes_in_a_tsv_never_swallow_a_row(tmp_path, body, texts):
+    assert list(read_texts(write(tmp_path, "a.tsv", "text\tlabel\n" + body))) == texts
+
+
+def test_running_text_joins_back_and_can_be_read_twice(tmp_path):
+    source = write(tmp_path, "book.txt", "\ufeffone\r\n\r\n two \r\nend")
+    lines = read_texts(source)
+    assert list(lines) == list(lines) == ["one\n", "\n", " two \n", "end"]
+    assert is_running_text(source)
+    assert not is_running_text(write(tmp_path, "a.csv", CSV))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kind", "message"),
+    [
+        ("a.csv", "title,body\nx,y\n", None, r"no column is named as the text.*\['title', 'body'\]"),
+        ("a.csv", "sentence,content\nx,y\n", None, "could each be the text"),
+        ("a.csv", "first row,1\nsecond row,0\n", "class", r"Columns: \['first row', '1'\]"),
+        ("a.csv", "text,Text\nx,y\n", None, "same name"),
+        ("a.csv", "text,label\nx,1\ngood, fun,1\n", "class", "line 3: 3 cells"),
+        ("a.csv", 'text,label\nx,1\n"opens,1\ny,0\n', "class", "line 3: unbalanced quote"),
+        ("a.csv", "text,label\nx,1\ny,\n", "class", "line 3: the row has no label"),
+        ("a.csv", "text,score\nx,n/a\n", "number", "line 2: 'n/a'"),
+        ("a.csv", "text;score\nx;1,234\n", "number", "decimals or thousands"),
+        ("a.csv", "text,label\n", "class", "holds no text"),
+        ("a.csv", "text\ncafé\n".encode("cp1252"), None, "not UTF-8"),
+        ("a.jsonl", '{"text": "x"}\n{"text": }\n', None, "line 2: not valid JSON"),
+        ("a.jsonl", '{"text": "x"}\n{"body": "y"}\n', None, "line 2: no column 'text'"),
+        ("a.jsonl", '{"text": ["x"]}\n', None, "holds a list"),
+        ("a.txt", "x\n", "class", "has no labels"),
+        ("a.parquet", "text\n", None, "not a Parquet file"),
+        ("a.xlsx", "x", None, "must end in one of"),
+    ],
+)
+def test_an_ambiguous_or_broken_file_names_the_cause(tmp_path, name, content, kind, message):
+    with pytest.raises(ValueError, match=message):
+        list(Rows(write(tmp_path, name, content), labelled=kind))
+
+
+def test_a_row_without_text_is_reported(tmp_path, caplog):
+    assert list(read_texts(write(tmp_path, "a.csv", "id,text\n1,x\n2,\n3,y\n"))) == ["x", "y"]
+    assert "Skipped 1 row(s)" in caplog.text
+    assert "line 3" in caplog.text
+
+
+def test_labels_merge_across_spellings_and_sort_as_numbers(tmp_path):
+    def names(*labels):
+        content = "text,label\n" + "".join(f"x,{label}\n" for label in labels)
+        return class_names(Rows(write(tmp_path, "a.csv", content), labelled="class"))
+
+    assert names("pos", "Neg", "POS ", "neg") == ["Neg", "pos"]
+    assert names("10", "2", "2.0", "-1") == ["-1", "2", "10"]
+    with pytest.raises(ValueError, match="regression"):
+        names("0.5", "1")
+
+
+def test_pairs_and_decimal_commas_are_recognised(tmp_path):
+    rows = Rows(write(tmp_path, "a.csv", "Sentence 1;Sentence 2;Score\na;b;3,8\n"), labelled="number")
+    assert list(rows) == [{"text": "a", "text_pair": "b", "label": 3.8}]
+
+
+def test_a_folder_never_mixes_its_splits(tmp_path):
+    for name in ("train-0", "train-1", "dev", "test"):
+        write(tmp_path, f"{name}.csv", f"text\n{name}\n")
+    assert list(read_texts(str(tmp_path))) == ["train-0", "train-1"]
+    assert list(read_texts(str(tmp_path), split="validation")) == ["dev"]
+    with pytest.raises(ValueError, match="no file named for the split 'other'"):
+        read_texts(str(tmp_path), split="other")
+
+
+def test_a_path_that_names_two_splits_belongs_to_one(tmp_path):
+    for name in ("train_test/train", "train_test/test", "train/test_pilot"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write(tmp_path, f"{name}.csv", f"text\n{name}\n")
+    assert set(read_texts(str(tmp_path))) == {"train_test/train", "train/test_pilot"}
+    assert list(read_texts(str(tmp_path), split="test")) == ["train_test/test"]
+
+
+def test_only_a_hub_name_reaches_the_hub_loader(tmp_path, monkeypatch):
+    calls = []
+
+    def load_dataset(*args, **kwargs):
+        calls.append((args, kwargs))
+        return datasets.Dataset.from_list(RECORDS).to_iterable_dataset()
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    for source in ("typo.txt", "nowhere/train.jsonl", "data/typo", "./a/b", "corpus", str(tmp_path / "typo")):
+        with pytest.raises(FileNotFoundError, match="No such file"):
+            read_texts(source)
+    assert list(read_texts("owner/name:subset", streaming=True)) == TEXTS
+    assert calls == [(("owner/name", "subset"), {"split": "train", "streaming": True})]
