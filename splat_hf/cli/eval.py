@@ -108,10 +108,10 @@ def _score_language(args: Any, rows: Any, names: dict[str, str], configs: dict[s
     import torch
     from transformers import AutoModelForCausalLM
 
+    from ..data.tokens import document_tokens
     from ..evaluation.loading import checked_length, is_encoder, load_model, load_tokenizer
     from ..evaluation.perplexity import perplexity
     from ..evaluation.recall import ANSWER_TOKENS, passkey_recall
-    from ..training.examples import document_tokens
 
     if any(is_encoder(config) for config in configs.values()):
         raise ValueError("Perplexity and recall need a causal model, and this one reads in both directions.")
@@ -152,9 +152,10 @@ def _score_labels(args: Any, rows: Any, names: dict[str, str], configs: dict[str
     import evaluate
     from transformers import AutoModelForSequenceClassification
 
+    from ..data.tokens import batched
     from ..evaluation.loading import checked_length, load_model, load_tokenizer
     from ..evaluation.metrics import predict, task_metrics
-    from ..training.examples import batched, build_collator, labelled_examples
+    from ..training.examples import build_collator, labelled_examples
 
     if len(args.lengths or []) > 1:
         raise ValueError(f"{args.task[0]} takes one length, at which rows are cut.")

@@ -13,9 +13,8 @@ from tqdm.auto import tqdm
 from transformers import Cache, PreTrainedConfig
 
 from ..data.rows import is_running_text, read_texts
-from ..evaluation.recall import opening_tokens
+from ..data.tokens import batched, opening_tokens
 from ..modeling.cache import carried_cache
-from ..training.examples import batched
 from .attach import ENCODERS
 from .recipe import Recipe
 from .teacher import as_teacher, input_device

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..data.tokens import opening_tokens
 from .perplexity import evaluating
 
 ANSWER_TOKENS = 8  # a space and five digits take at most seven
@@ -54,8 +55,3 @@ def passkey_recall(
             )
         found.append(key in tokenizer.decode(output[0, length:]))
     return found
-
-
-def opening_tokens(tokenizer: Any) -> list[int]:
-    """The beginning-of-text token, if this tokenizer puts one before a text."""
-    return [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
