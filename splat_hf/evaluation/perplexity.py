@@ -7,9 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from transformers import Cache
-
-from ..modeling.cache import carried_cache
 
 LOGITS_BUDGET = 2**26  # elements held at once: 256 MiB in fp32
 
@@ -27,21 +24,31 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def perplexity(model: Any, windows: Tensor) -> float:
-    """exp of the mean next-token loss over `windows` [count, length], each read from an empty context.
+def token_losses(model: Any, window: Tensor) -> Tensor:
+    """The loss of each token of `window` [length] but the first, as [length - 1] on the CPU.
 
-    A long window goes through the cache in pieces, so its length × vocabulary logits never exist at once.
+    The model reads the window in one pass, since some rotary scalings depend on the length of the input. Only its head
+    runs in pieces, so that length × vocabulary logits never exist at once.
     """
+    piece = max(1, LOGITS_BUDGET // model.config.get_text_config().vocab_size)
+    window, waiting, losses = window.to(model.device), list[Tensor](), list[Tensor]()
+
+    def next_piece(head: nn.Module, args: tuple[Tensor]) -> Tensor:
+        if not losses:
+            waiting.extend(args[0][:, :-1].split(piece, dim=1))
+        return waiting.pop(0)
+
+    with evaluating(model), model.get_output_embeddings().register_forward_pre_hook(next_piece):
+        for targets in window[1:].split(piece):
+            # A host may scale or cap its logits, so a later piece goes through `forward` in the place of one token.
+            run, tokens = (model.forward, window[:1]) if losses else (model, window)
+            logits = run(input_ids=tokens[None], use_cache=False).logits[0].float()
+            losses.append(cross_entropy(logits, targets.to(logits.device), reduction="none").cpu())
+    return torch.cat(losses)
+
+
+def perplexity(model: Any, windows: Tensor) -> float:
+    """exp of the mean next-token loss over `windows` [count, length], each read from an empty context."""
     if windows.ndim != 2 or not len(windows) or windows.shape[1] < 2:
         raise ValueError(f"Perplexity needs at least one window of two tokens; got shape {tuple(windows.shape)}.")
-    piece = max(1, LOGITS_BUDGET // model.config.get_text_config().vocab_size)
-    total = torch.zeros((), dtype=torch.float64)
-    with evaluating(model):
-        for window in windows.to(model.device):
-            carried: dict[str, Cache] = {}
-            for inputs, targets in zip(window[:-1].split(piece), window[1:].split(piece), strict=True):
-                output = model(input_ids=inputs[None], use_cache=len(window) - 1 > piece, **carried)
-                carried = carried_cache(output)
-                logits = output.logits[0].float()
-                total += cross_entropy(logits, targets.to(logits.device), reduction="sum").item()
-    return (total / windows[:, 1:].numel()).exp().item()
+    return torch.stack([token_losses(model, window) for window in windows]).double().mean().exp().item()

@@ -1,5 +1,4 @@
 import math
-import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,11 +10,15 @@ from splat_hf import SplatConfig, SplatForCausalLM, SplatModel
 from splat_hf.evaluation import perplexity as perplexity_module
 from splat_hf.evaluation.health import anchor_usage, effective_rank, measure_health, merged_anchors
 from splat_hf.evaluation.metrics import task_metrics
-from splat_hf.evaluation.recall import passkey_recall
+from splat_hf.evaluation.recall import needle_recall
 
 SIZE = {"vocab_size": 259, "hidden_size": 32, "num_hidden_layers": 2}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 16}
+LONGROPE |= {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
 DECODERS = {
     "softmax": lambda: tiny_host("gpt2"),
+    "capped": lambda: tiny_host("gemma2", final_logit_softcapping=1.0),
+    "longrope": lambda: tiny_host("llama", max_position_embeddings=64, rope_parameters=LONGROPE),
     "converted": lambda: tiny_converted("llama", window=4, sinks=1, softmax_layers=[1]),
     "native": lambda: SplatForCausalLM(SplatConfig(**SIZE, initializer_range=0.2)),
 }
@@ -28,27 +31,42 @@ def test_perplexity_in_pieces_equals_the_loss_of_one_pass(kind, monkeypatch):
     expected = model(windows, labels=windows).loss.exp().item()
     assert perplexity_module.perplexity(model.train(), windows) == pytest.approx(expected, rel=1e-5)
     monkeypatch.setattr(perplexity_module, "LOGITS_BUDGET", 7 * model.config.vocab_size)
-    model.register_forward_hook(lambda module, args, output: widths.append(output.logits.shape[1]))
+    model.lm_head.register_forward_hook(lambda module, args, logits: widths.append(logits.shape[1]))
     assert perplexity_module.perplexity(model, windows) == pytest.approx(expected, rel=1e-5)
     assert max(widths) == 7
     assert model.training
 
 
-def test_recall_finds_only_the_keys_within_a_readers_reach():
-    tokenizer = tiny_tokenizer()
+class Copier(torch.nn.Module):
+    """Predicts what followed the longest earlier match of the text so far, among the tokens from `reach` on."""
 
-    class ReadsTheLastHalf(torch.nn.Module):
-        device = "cpu"
+    device = "cpu"
 
-        def generate(self, prompt, **kwargs):
-            assert prompt.shape == (1, 400)
-            answer = "".join(re.findall(r"\d{5}", tokenizer.decode(prompt[0, 200:]))) or "unknown"
-            return torch.cat([prompt, torch.tensor([tokenizer(answer).input_ids])], 1)
+    def __init__(self, reach, slip=None):
+        super().__init__()
+        self.reach, self.slip, self.prompts = reach, slip, []
 
-    filler = tokenizer("some words ").input_ids
-    assert passkey_recall(ReadsTheLastHalf(), tokenizer, filler, 400, [0, 0.3, 0.7, 1]) == [False, False, True, True]
+    def forward(self, input_ids, use_cache, logits_to_keep):
+        self.prompts.append(input_ids)
+        text, guesses = bytes(input_ids[0].tolist()), []
+        for end in range(len(text) - logits_to_keep + 1, len(text) + 1):
+            matches = ((text.find(text[end - size : end], self.reach, end - 1), size) for size in range(40, 0, -1))
+            guesses.append(next((text[at + size] for at, size in matches if at >= 0), 0))
+        if self.slip:
+            guesses[self.slip] = 258
+        return SimpleNamespace(logits=torch.eye(259)[guesses][None])
+
+
+@pytest.mark.parametrize("kind", ["digits", "words", "code"])
+def test_recall_finds_only_the_keys_within_a_readers_reach(kind):
+    tokenizer, depths = tiny_tokenizer(), [0.7, 0, 1, 0.3]
+    filler, reader = tokenizer("some words ").input_ids, Copier(reach=900)
+    assert needle_recall(reader, tokenizer, filler, 2000, depths, kind) == [True, False, True, False]
+    assert [prompt.shape for prompt in reader.prompts] == [(1, 2000)]
+    assert all(needle_recall(Copier(0), tokenizer, filler, 2000, depths, kind))
+    assert sum(needle_recall(Copier(0, slip=-2), tokenizer, filler, 2000, depths, kind)) == 3  # one key's last token
     with pytest.raises(ValueError, match="needs at least"):
-        passkey_recall(SimpleNamespace(), tokenizer, filler, 20, [0.5])
+        needle_recall(reader, tokenizer, filler, 20, [0.5], kind)
 
 
 def test_task_metrics_match_values_worked_by_hand():
