@@ -10,7 +10,7 @@ import json
 import torch
 from torch.nn.functional import normalize
 
-from splat_hf.ops.address import concatenated_code, unit_vectors
+from splat_hf.ops.codes import concatenated_code, unit_vectors
 from splat_hf.ops.delta import delta_scan
 from splat_hf.ops.scan import causal_scan
 

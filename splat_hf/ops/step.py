@@ -1,4 +1,4 @@
-"""The single token that continues a scan, in place where it can. Shapes are those of `ops_scan`."""
+"""The single token that continues a scan, in place where it can. Shapes are those of `scan`."""
 
 import math
 

@@ -1,9 +1,9 @@
-"""Opt-in Triton paths for the address and the decode step: when they apply, how they launch, and their gradient.
+"""Opt-in Triton paths for the causal block's address and decode step: when they apply, and how they launch.
 
 They run only with `SPLAT_HF_TRITON=1`, and have never run on a GPU. Triton itself is imported at the first launch,
 so everything loads where it is absent.
 
-Shapes are those of `ops_address` and `ops_scan`.
+Shapes are those of `address` and `scan`.
 """
 
 import os
@@ -65,23 +65,23 @@ def _dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def _strides(x: Tensor, token_major: bool) -> tuple[int, ...]:
+def _strides(x: Tensor) -> tuple[int, ...]:
     """The strides of batch, codebook and token."""
-    return (x.transpose(1, 2) if token_major else x).stride()[:3]
+    return x.transpose(1, 2).stride()[:3]
 
 
 class _FusedCode(torch.autograd.Function):
     """Keeps only its inputs for backward, where the code is made again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, anchors: Tensor, token_major: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, anchors: Tensor) -> Tensor:
         from .triton_kernels import address_forward
 
-        (heads, count, width), length = anchors.shape, x.shape[1 if token_major else 2]
+        (heads, count, width), length = anchors.shape, x.shape[1]
         code = x.new_empty(*x.shape[:3], 2 * count, dtype=matmul_dtype(x))
         ctx.save_for_backward(x, anchors)
-        ctx.token_major, ctx.length, ctx.constants = token_major, length, address_constants(count, width, code.dtype)
-        strides = [*_strides(x, token_major), *_strides(code, token_major)]
+        ctx.length, ctx.constants = length, address_constants(count, width, code.dtype)
+        strides = [*_strides(x), *_strides(code)]
         with torch.cuda.device_of(x):
             address_forward[(x.shape[0] * -(-length // TOKEN_BLOCK), heads)](
                 x, anchors, code, length, *strides, LEAST=NEGLIGIBLE, **ctx.constants, num_warps=4
@@ -90,7 +90,7 @@ class _FusedCode(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_code: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad_code: Tensor) -> tuple[Tensor, Tensor]:
         from .triton_kernels import address_backward
 
         x, anchors = ctx.saved_tensors
@@ -98,22 +98,22 @@ class _FusedCode(torch.autograd.Function):
         grad_code, grad_x = _dense_rows(grad_code), x.new_empty(x.shape)
         # Partial sums rather than atomic adds, so that the gradient is the same in every run.
         parts = anchors.new_empty(programs, *anchors.shape)
-        strides = [stride for tensor in (x, grad_code, grad_x) for stride in _strides(tensor, ctx.token_major)]
+        strides = [stride for tensor in (x, grad_code, grad_x) for stride in _strides(tensor)]
         options = ctx.constants | {"BLOCKS": BLOCKS_PER_PROGRAM, "num_warps": 8, "num_stages": 1}
         with torch.cuda.device_of(x):
             address_backward[(programs, anchors.shape[0])](
                 x, anchors, grad_code, grad_x, parts, ctx.length, *strides, **options
             )
-        return grad_x, parts.sum(dim=0), None
+        return grad_x, parts.sum(dim=0)
 
 
-def fused_code(x: Tensor, scaled: Tensor, token_major: bool) -> Tensor:
-    """The oriented code of x [B, H, T, D] (or [B, T, H, D] if `token_major`), in the dtype of matmuls over codes.
+def fused_code(x: Tensor, scaled: Tensor) -> Tensor:
+    """The oriented code of x [B, T, H, D], in the dtype of matmuls over codes.
 
     `scaled` [H, K, D] holds the unit anchors over their temperature.
     """
-    scaled = scaled.float().expand(x.shape[2 if token_major else 1], -1, x.shape[3]).contiguous()
-    return _FusedCode.apply(_dense_rows(x), scaled, token_major)
+    scaled = scaled.float().expand(x.shape[2], -1, x.shape[3]).contiguous()
+    return _FusedCode.apply(_dense_rows(x), scaled)
 
 
 def fused_step(

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The Triton kernels that `ops_triton` launches. All arithmetic is fp32, and offsets are 64-bit.
+"""The Triton kernels that `triton.py` launches. All arithmetic is fp32, and offsets are 64-bit.
 
 Upper-case arguments are fixed at compile time. Triton reads annotations as kernel types, so the others have none.
 """

@@ -3,12 +3,13 @@
 import pytest
 import torch
 from gpu_device import DEVICE, assert_near, needs_device, needs_kernels
-from tiny import tiny_converted, tokens
 from transformers import DynamicCache
 
 from splat_hf import CausalSplatAttention
-from splat_hf.ops.address import concatenated_code, oriented_code
-from splat_hf.ops.naive import naive_causal_scan, naive_oriented_code
+from splat_hf.ops.address_oracle import naive_oriented_code
+from splat_hf.ops.codes import concatenated_code
+from splat_hf.ops.precision import matmul_dtype
+from splat_hf.ops.scan_oracle import naive_causal_scan
 from splat_hf.ops.step import scan_step
 
 pytestmark = [needs_device, needs_kernels]
@@ -18,30 +19,35 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
     """Switches the kernels on, and lists each launch: a silent fallback would pass every comparison."""
-    from splat_hf.ops import triton_kernels as ops_triton_kernels
+    from splat_hf.ops import triton_kernels
 
     names = []
 
     class Counted:
         def __init__(self, name):
-            self.name, self.kernel = name, getattr(ops_triton_kernels, name)
+            self.name, self.kernel = name, getattr(triton_kernels, name)
 
         def __getitem__(self, grid):
             names.append(self.name)
             return self.kernel[grid]
 
     for name in ("address_forward", "address_backward", "decode_step"):
-        monkeypatch.setattr(ops_triton_kernels, name, Counted(name))
+        monkeypatch.setattr(triton_kernels, name, Counted(name))
     monkeypatch.setenv("SPLAT_HF_TRITON", "1")
     torch.manual_seed(0)
     return names
 
 
-def compare_address(fast, x, anchors, temperature, tolerance):
+def by_codebook(x, anchors, temperature):
+    code = concatenated_code(x.transpose(1, 2).flatten(2), anchors, temperature)
+    return code.unflatten(-1, (len(anchors), -1)).transpose(1, 2)
+
+
+def compare_address(x, anchors, temperature, tolerance):
     """The code, and the gradients of all three arguments."""
     ours = [tensor.to(DEVICE).requires_grad_() for tensor in (x.clone(), anchors.clone(), temperature.clone())]
     exact = [tensor.double().requires_grad_() for tensor in (x, anchors, temperature)]
-    code, expected = fast(*ours), naive_oriented_code(*exact)
+    code, expected = by_codebook(*ours), naive_oriented_code(*exact)
     weights = torch.randn(expected.shape).to(code.dtype)
     assert_near(code, expected, tolerance)
     gradients = torch.autograd.grad(code, ours, weights.to(DEVICE))
@@ -64,33 +70,24 @@ def compare_address(fast, x, anchors, temperature, tolerance):
 def test_the_address_and_its_gradients_match_the_oracle(launches, batch, heads, length, width, count, dtype):
     x = torch.randn(batch, length, heads, width).to(dtype).transpose(1, 2)
     anchors, temperature = torch.randn(heads, count, width), 0.3 + 0.1 * torch.rand(heads)
-    assert compare_address(oriented_code, x, anchors, temperature, TOLERANCE[dtype]).dtype == dtype
-    assert launches == ["address_forward", "address_backward"]
-
-
-def test_codes_side_by_side_match_the_oracle(launches):
-    def fast(x, anchors, temperature):
-        code = concatenated_code(x.transpose(1, 2).flatten(2), anchors, temperature)
-        return code.unflatten(-1, (3, -1)).transpose(1, 2)
-
-    compare_address(fast, torch.randn(2, 3, 35, 10), torch.randn(3, 6, 10), torch.full((3,), 0.1), 2e-5)
+    assert compare_address(x, anchors, temperature, TOLERANCE[dtype]).dtype == matmul_dtype(x)
     assert launches == ["address_forward", "address_backward"]
 
 
 def test_a_temperature_that_would_overflow_exp_stays_exact():
-    compare_address(oriented_code, torch.randn(1, 2, 40, 3), torch.randn(2, 5, 3), torch.full((2,), 0.005), 2e-4)
+    compare_address(torch.randn(1, 2, 40, 3), torch.randn(2, 5, 3), torch.full((2,), 0.005), 2e-4)
 
 
 def test_a_zero_vector_gets_a_flat_code_and_no_gradient():
     x = torch.zeros(1, 1, 2, 6, device=DEVICE, requires_grad=True)
-    code = oriented_code(x, torch.randn(1, 4, 6, device=DEVICE), 0.1)
+    code = by_codebook(x, torch.randn(1, 4, 6, device=DEVICE), 0.1)
     code[..., 0].sum().backward()
     assert_near(code, torch.full((1, 1, 2, 8), 1 / 8), 1e-6)
     assert not x.grad.any()
 
 
 def test_a_codebook_too_large_for_one_program_takes_the_pytorch_path(launches):
-    compare_address(oriented_code, torch.randn(1, 1, 3, 300), torch.randn(1, 4, 300), torch.ones(1), 2e-5)
+    compare_address(torch.randn(1, 1, 3, 300), torch.randn(1, 4, 300), torch.ones(1), 2e-5)
     assert launches == []
 
 
@@ -145,14 +142,3 @@ def test_the_causal_block_decodes_as_its_pytorch_path_reads(launches, monkeypatc
     assert launches.count("decode_step") == 2
     monkeypatch.delenv("SPLAT_HF_TRITON")
     assert_near(torch.cat(steps, dim=1), layer(x.to(DEVICE)), 1e-4)
-
-
-def test_a_converted_model_generates_the_same_logits_with_the_kernels(launches, monkeypatch):
-    model, prompt = tiny_converted().to(DEVICE), tokens(2, 9).to(DEVICE)
-    mask = (torch.arange(9) >= torch.tensor([[0], [3]])).long().to(DEVICE)
-    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    fused = model.generate(prompt, attention_mask=mask, **options).logits
-    assert launches.count("decode_step") == 2 * len(model.config.splat_layers)
-    assert "address_forward" in launches
-    monkeypatch.delenv("SPLAT_HF_TRITON")
-    assert_near(torch.stack(fused), torch.stack(model.generate(prompt, attention_mask=mask, **options).logits), 1e-4)

@@ -7,13 +7,17 @@ import torch
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from splat_hf.ops import naive as ops_naive
-from splat_hf.ops import scan as ops_scan
-from splat_hf.ops import step as ops_step
-from splat_hf.ops.address import concatenated_code, oriented_code, signed_code, unit_vectors
+from splat_hf.ops.address import oriented_code
+from splat_hf.ops.address_oracle import naive_oriented_code
+from splat_hf.ops.codes import concatenated_code, signed_code, unit_vectors
+from splat_hf.ops.codes_oracle import naive_signed_code
 from splat_hf.ops.delta import delta_scan, delta_step
+from splat_hf.ops.delta_oracle import naive_delta_scan
 from splat_hf.ops.deltaformer import deltaformer_attention
-from splat_hf.ops.scan import causal_scan, divide_by_mass
+from splat_hf.ops.deltaformer_oracle import naive_deltaformer_attention
+from splat_hf.ops.mass import divide_by_mass
+from splat_hf.ops.scan import causal_scan
+from splat_hf.ops.scan_oracle import naive_causal_scan
 from splat_hf.ops.step import scan_step
 
 
@@ -52,23 +56,23 @@ def scan_case(seed, delta, length=None):
     }
 
 
-RULES = {"add": (causal_scan, scan_step, ops_naive.naive_causal_scan)}
-RULES["delta"] = (delta_scan, delta_step, ops_naive.naive_delta_scan)
+RULES = {"add": (causal_scan, scan_step, naive_causal_scan)}
+RULES["delta"] = (delta_scan, delta_step, naive_delta_scan)
 
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("seed", range(30))
 def test_scan_equals_the_recurrence(seed, rule, monkeypatch):
-    monkeypatch.setattr(ops_scan, "span_length", lambda tensor, elements, multiple: multiple)
+    monkeypatch.setattr("splat_hf.ops.scan.span_length", lambda tensor, elements, multiple: multiple)
     args, kwargs = scan_case(seed, rule == "delta")
     assert_agree(RULES[rule][0], RULES[rule][2], *args, **kwargs)
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_the_scan_of_a_large_state_equals_the_recurrence_and_leaves_the_given_state_alone(seed, monkeypatch):
-    monkeypatch.setattr(ops_scan, "LARGE_STATE", 1)
+    monkeypatch.setattr("splat_hf.ops.scan.LARGE_STATE", 1)
     args, kwargs = scan_case(seed, delta=False)
-    assert_agree(causal_scan, ops_naive.naive_causal_scan, *args, **kwargs)
+    assert_agree(causal_scan, naive_causal_scan, *args, **kwargs)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -87,7 +91,7 @@ def test_step_equals_the_recurrence_and_reuses_its_state_without_gradients(seed,
 @pytest.mark.parametrize(("rule", "group"), [("add", 1), ("add", 3), ("delta", 1)])
 @pytest.mark.parametrize(("batch", "heads", "threads"), [(1, 1, 2), (1, 1, 5), (1, 1, 64), (2, 3, 24), (2, 3, 2)])
 def test_a_step_whose_threads_share_a_state_equals_the_recurrence(rule, group, batch, heads, threads, monkeypatch):
-    monkeypatch.setattr(ops_step, "THREAD_SHARE", 8)
+    monkeypatch.setattr("splat_hf.ops.step.THREAD_SHARE", 8)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     _, step, oracle = RULES[rule]
     torch.manual_seed(threads)
@@ -113,10 +117,10 @@ def test_gradcheck_of_the_scans(rule):
 @pytest.mark.parametrize("temperature", [0.005, 0.1, "learned"])
 def test_oriented_codes_equal_the_formula(temperature):
     temperature = torch.tensor([0.02, 0.1, 1.0]).double().requires_grad_() if temperature == "learned" else temperature
-    assert_agree(oriented_code, ops_naive.naive_oriented_code, leaf(2, 3, 5, 4), leaf(3, 6, 4), temperature)
+    assert_agree(oriented_code, naive_oriented_code, leaf(2, 3, 5, 4), leaf(3, 6, 4), temperature)
 
     def side_by_side(x, *rest):
-        return ops_naive.naive_oriented_code(x.unflatten(-1, (3, 4)).transpose(1, 2), *rest).transpose(1, 2).flatten(2)
+        return naive_oriented_code(x.unflatten(-1, (3, 4)).transpose(1, 2), *rest).transpose(1, 2).flatten(2)
 
     assert_agree(concatenated_code, side_by_side, leaf(2, 5, 12), leaf(3, 6, 4), temperature)
 
@@ -124,7 +128,7 @@ def test_oriented_codes_equal_the_formula(temperature):
 @pytest.mark.parametrize("temperature", [0.005, 0.05, 0.1, 2.0])
 def test_signed_code_equals_the_formula(temperature):
     logits = ((2 * torch.rand(2, 5, 4, 3).double() - 1) / temperature).requires_grad_()
-    assert_agree(signed_code, ops_naive.naive_signed_code, logits, temperature)
+    assert_agree(signed_code, naive_signed_code, logits, temperature)
 
 
 def test_unit_vectors_and_the_division_equal_their_formulas():
@@ -141,7 +145,7 @@ def test_deltaformer_equals_the_recurrence(seed):
     live[0, :2] = True
     assert_agree(
         deltaformer_attention,
-        ops_naive.naive_deltaformer_attention,
+        naive_deltaformer_attention,
         *(leaf(2, length, 2, width) for width in (4, 4, 3)),
         choose([None, leaf(2, length, 2, make=torch.rand)]),
         attention_mask=choose([None, live]),

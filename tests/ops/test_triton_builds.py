@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import run_without_package, tiny_converted, tokens
+from tiny import run_without_package
 
-from splat_hf.ops import triton as ops_triton
+from splat_hf import SplatConfig, SplatForCausalLM
+from splat_hf.ops.triton import BLOCKS_PER_PROGRAM, address_constants, step_constants, use_triton
 
 ROOT = Path(__file__).resolve().parents[2]
 SMALLEST_SHARED_MEMORY = 99 * 1024
@@ -21,9 +22,9 @@ def compile_kernel(name, pointers, constants, architecture, **options):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from splat_hf.ops import triton_kernels as ops_triton_kernels
+    from splat_hf.ops import triton_kernels
 
-    kernel = getattr(ops_triton_kernels, name)
+    kernel = getattr(triton_kernels, name)
     signature = {arg: "constexpr" if arg in constants else pointers.get(arg, "i32") for arg in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, constants)
     return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
@@ -36,13 +37,13 @@ def launch_of(name, dtype):
     if name == "decode_step":
         pointers = dict.fromkeys(("query", "key", "value"), data) | dict.fromkeys(("state", "read"), "*fp32")
         if half:
-            return pointers | {"log_decay": "*fp32", "starts": "*u8"}, ops_triton.step_constants(3, 512, 512), 4
-        return pointers, ops_triton.step_constants(1, 10, 7) | {"log_decay": None, "starts": None}, 4
+            return pointers | {"log_decay": "*fp32", "starts": "*u8"}, step_constants(3, 512, 512), 4
+        return pointers, step_constants(1, 10, 7) | {"log_decay": None, "starts": None}, 4
     pointers = dict.fromkeys(("x", "code", "grad_code", "grad_x"), data) | {"anchors": "*fp32", "grad_anchors": "*fp32"}
-    constants = ops_triton.address_constants(*((64, 128) if half else (5, 19)), dtype)
+    constants = address_constants(*((64, 128) if half else (5, 19)), dtype)
     if name == "address_forward":
         return pointers, constants | {"LEAST": 1e-18}, 4
-    return pointers, constants | {"BLOCKS": ops_triton.BLOCKS_PER_PROGRAM}, 8
+    return pointers, constants | {"BLOCKS": BLOCKS_PER_PROGRAM}, 8
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [(80, torch.float32), (80, torch.bfloat16), (90, torch.bfloat16)])
@@ -59,7 +60,7 @@ def test_each_kernel_compiles_ahead_of_time(name, architecture, dtype, tmp_path,
 def test_the_switch_leaves_cpu_tensors_to_pytorch(monkeypatch):
     monkeypatch.setenv("SPLAT_HF_TRITON", "1")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    assert not ops_triton.use_triton(torch.ones(1))
+    assert not use_triton(torch.ones(1))
 
 
 def test_the_gpu_command_passes_in_the_interpreter_without_the_optional_packages(tmp_path):
@@ -80,9 +81,10 @@ def test_the_gpu_command_passes_in_the_interpreter_without_the_optional_packages
 
 
 def test_a_checkpoint_loads_from_a_folder_and_from_the_hub_without_triton(tmp_path):
-    model, prompt = tiny_converted(), tokens(1, 12)
+    model = SplatForCausalLM(SplatConfig(vocab_size=40, hidden_size=16, layer_types=["linear_attention"])).eval()
+    prompt = torch.arange(12)[None]
     model.save_pretrained(tmp_path / "saved")
-    assert (tmp_path / "saved" / "ops_triton_kernels.py").is_file()
+    assert list((tmp_path / "saved").glob("*triton_kernels.py"))
     # A filled download cache takes Transformers down its Hub route, which checks the imports of every file.
     repository, commit = tmp_path / "hub" / "models--someone--tiny", "0" * 40
     shutil.copytree(tmp_path / "saved", repository / "snapshots" / commit)

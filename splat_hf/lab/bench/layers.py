@@ -18,10 +18,11 @@ from transformers import DynamicCache
 
 from ...modeling.native.bidirectional import SplatAttention
 from ...modeling.native.causal import MASS_FLOOR, CausalSplatAttention
-from ...ops.address import concatenated_code
-from ...ops.naive import naive_oriented_code, naive_signed_code
+from ...ops.address_oracle import naive_oriented_code
+from ...ops.codes import concatenated_code
+from ...ops.codes_oracle import naive_signed_code
+from ...ops.mass import divide_by_mass
 from ...ops.position import rotary_frequencies, rotate
-from ...ops.scan import divide_by_mass
 from .measure import Rival, Workload, relative_error
 
 HEAD_DIM = 64

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
-from ...ops.address import scaled_anchors, signed_code, unit_vectors
+from ...ops.address import scaled_anchors
+from ...ops.codes import signed_code, unit_vectors
 
 TEMPERATURE = 0.1
 RIDGE = 1e-3

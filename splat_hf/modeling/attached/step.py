@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...ops.address import step_code, step_directions
+from ...ops.codes import step_code, step_directions
 from ...ops.layout import StepPlan
 from ...ops.precision import cast, cheap_calls, no_autocast
 from ...ops.step import scan_step

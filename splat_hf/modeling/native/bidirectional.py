@@ -14,10 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import initialization
 
 from ...configuration.blocks import BidirectionalOptions
-from ...ops.address import scaled_anchors, signed_code, unit_vectors
+from ...ops.address import scaled_anchors
+from ...ops.codes import signed_code, unit_vectors
+from ...ops.mass import divide_by_mass
 from ...ops.position import document_starts, live_tokens, rotary_frequencies, rotate, window_shares, zero_padding
 from ...ops.precision import autocast_dtype, cast, matmul_dtype, no_autocast, span_length, state_dtype
-from ...ops.scan import causal_scan, divide_by_mass
+from ...ops.scan import causal_scan
 from .codebook import CodebookLayer, check_input, join_tokens, optional_parameter, split_tokens
 
 MASS_FLOOR = 1e-9

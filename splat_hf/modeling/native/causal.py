@@ -14,13 +14,14 @@ from transformers import initialization
 from transformers.cache_utils import Cache
 
 from ...configuration.blocks import CausalOptions
-from ...ops.address import concatenated_code, step_code, step_directions, unit_vectors
+from ...ops.codes import concatenated_code, step_code, step_directions, unit_vectors
 from ...ops.delta import delta_scan, delta_step
+from ...ops.mass import divide_by_mass
 from ...ops.position import document_starts, live_tokens, previous_tokens, zero_padding
 from ...ops.precision import cast, cheap_calls, no_autocast, span_length, state_dtype
-from ...ops.scan import causal_scan, divide_by_mass
+from ...ops.scan import causal_scan
 from ...ops.step import scan_step
-from ..cache import SplatCacheLayer, state_layer
+from ..cache import state_layer
 from .codebook import CodebookLayer, check_input, join_tokens, optional_parameter, split_tokens
 
 MASS_FLOOR = 1e-12
@@ -98,32 +99,25 @@ class CausalSplatAttention(CodebookLayer):
         if cache is None:
             return self.dropout(self._attend(x, live, starts, None)[0])
 
-        layer = state_layer(cache, self.layer_index)
-
         def run(state: dict[str, Tensor] | None, count: int) -> tuple[Tensor, dict[str, Tensor]]:
             if x.shape[1] == 1 and state and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
-                return self._step(x, live, starts, state, layer), state
+                return self._step(x, live, starts, state), state
             if count == x.shape[1]:
                 return self._attend(x, live, starts, state)
             kept_live, kept_starts = (None if flags is None else flags[:, :count] for flags in (live, starts))
             return self._attend(x[:, :count], kept_live, kept_starts, state)
 
-        return self.dropout(layer.advance(run, x.shape[1]))
+        return self.dropout(state_layer(cache, self.layer_index).advance(run, x.shape[1]))
 
-    def _step(
-        self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: dict[str, Tensor], cache: SplatCacheLayer
-    ) -> Tensor:
-        """One token, in place. What depends on the parameters alone is worked out once for each cache."""
-        if cache.derived is None:
-            cache.derived = step_directions(self.anchors, self.options.temperature), self._product(x).mT.contiguous()
-        directions, product = cache.derived
+    def _step(self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: dict[str, Tensor]) -> Tensor:
+        """One token, in place."""
         advanced = dict(state)
         with cheap_calls():
-            read = self._read(x, live, starts, advanced, directions)[0]
+            read = self._read(x, live, starts, advanced, step=True)[0]
         for name, tensor in advanced.items():
             if tensor is not state[name]:
                 state[name].copy_(tensor)
-        return linear(cast(read, product.dtype), product)
+        return self.o_proj(self.v_proj(cast(read, x.dtype)))
 
     def _attend(
         self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: dict[str, Tensor] | None
@@ -144,12 +138,9 @@ class CausalSplatAttention(CodebookLayer):
         batch, length, width = x.shape
         if batch * length <= 2 * width:
             return lambda read: self.o_proj(self.v_proj(read))
-        product = self._product(x)
+        # Calling the two projections, rather than multiplying their weights, keeps adapters and offload hooks working.
+        product = self.o_proj(self.v_proj(torch.eye(width, dtype=x.dtype, device=x.device)))
         return lambda read: linear(read, product.mT)
-
-    def _product(self, x: Tensor) -> Tensor:
-        """[W, W]. It comes from calling the two projections, so adapters and offload hooks still apply."""
-        return self.o_proj(self.v_proj(torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)))
 
     def _read(
         self,
@@ -157,7 +148,7 @@ class CausalSplatAttention(CodebookLayer):
         live: Tensor | None,
         starts: Tensor | None,
         state: dict[str, Tensor],
-        directions: Tensor | None = None,
+        step: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Advance `state` by one span. Returns the reads [B, T, W], their masses if any, and the key codes."""
         x = for_query = for_key = value = zero_padding(x, live)
@@ -165,7 +156,7 @@ class CausalSplatAttention(CodebookLayer):
             previous, state["previous"] = previous_tokens(x, live, starts, state.get("previous"))
             shares = cast(self.shift, x.dtype).chunk(len(_INITIAL_SHIFT))
             for_query, for_key, value = (torch.lerp(x, previous, share) for share in shares)
-        query, codes = self._address(self.q_proj(for_query), self.k_proj(for_key), directions)
+        query, codes = self._address(self.q_proj(for_query), self.k_proj(for_key), step)
         query, key = zero_padding(query, live), zero_padding(codes, live)
         log_decay = None
         if self.decay_weight is not None:
@@ -183,10 +174,11 @@ class CausalSplatAttention(CodebookLayer):
         numerator, mass, state["memory"] = scan(query, key, value, **context)
         return divide_by_mass(numerator.squeeze(1), mass.squeeze(1), MASS_FLOOR), mass.squeeze(1), codes
 
-    def _address(self, query: Tensor, key: Tensor, directions: Tensor | None) -> tuple[Tensor, ...]:
-        """The codes of both. A decode step brings its `directions` [M, D, 2K], and codes the two in few calls."""
-        if directions is None:
+    def _address(self, query: Tensor, key: Tensor, step: bool) -> tuple[Tensor, ...]:
+        """The codes of both. A decode step codes the two in few calls."""
+        if not step:
             return tuple(concatenated_code(x, self.anchors, self.options.temperature) for x in (query, key))
+        directions = step_directions(self.anchors, self.options.temperature)
         both = cast(torch.cat([query, key]), directions.dtype).view(-1, *directions.shape[:2]).transpose(0, 1)
         with no_autocast(both):
             return step_code(both, directions).transpose(0, 1).reshape(2, len(query), 1, -1).unbind()

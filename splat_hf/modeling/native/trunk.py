@@ -17,7 +17,8 @@ from transformers.utils import can_return_tuple
 
 from ...configuration.config import SplatConfig
 from ...configuration.native import NativeOptions
-from ...ops.address import scaled_anchors, signed_code, unit_vectors
+from ...ops.address import scaled_anchors
+from ...ops.codes import signed_code, unit_vectors
 from ...ops.position import check_mask, document_starts, live_tokens, next_tokens, previous_tokens, zero_padding
 from ...ops.precision import state_dtype
 from ..cache import state_layer

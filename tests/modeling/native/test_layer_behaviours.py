@@ -8,8 +8,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 
-from splat_hf.modeling.native import bidirectional as attention_bidirectional
-from splat_hf.modeling.native import causal as attention_causal
+from splat_hf.modeling.native import bidirectional, causal
 from splat_hf.modeling.native.bidirectional import SplatAttention
 from splat_hf.modeling.native.causal import CausalSplatAttention
 from splat_hf.modeling.native.deltaformer import DeltaFormerAttention
@@ -155,9 +154,9 @@ def test_spans_and_codebook_groups_change_nothing(name, monkeypatch):
     layer, x = build(name), tokens(2, 29).requires_grad_()
     mask, leaves = torch.rand(2, 29) > 0.2, [x, *layer.parameters()]
     whole = layer(x, mask)
-    for module in (attention_bidirectional, attention_causal):
+    for module in (bidirectional, causal):
         monkeypatch.setattr(module, "span_length", lambda *_: 7)
-    monkeypatch.setattr(attention_bidirectional, "GROUP_CELLS", 4)
+    monkeypatch.setattr(bidirectional, "GROUP_CELLS", 4)
     pieces = layer(x, mask)
     assert_close(pieces, whole)
     assert_close(*(torch.autograd.grad(output.square().sum(), leaves) for output in (pieces, whole)))

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from splat_hf.conversion.reference import from_reference
-from splat_hf.modeling.native import bidirectional as attention_bidirectional
+from splat_hf.modeling.native import bidirectional
 from splat_hf.ops.deltaformer import deltaformer_attention
 
 FIXTURES = Path(__file__).parent / "fixtures" / "reference.safetensors"
@@ -28,7 +28,7 @@ def error(got, want):
 @pytest.mark.parametrize("group_cells", [1024, 9])
 @pytest.mark.parametrize("case", CASES)
 def test_output_and_every_gradient_match_the_reference(case, group_cells, monkeypatch):
-    monkeypatch.setattr(attention_bidirectional, "GROUP_CELLS", group_cells)
+    monkeypatch.setattr(bidirectional, "GROUP_CELLS", group_cells)
     recorded, weights, gradients = group(f"{case}/"), group(f"{case}/weight/"), group(f"{case}/gradient/")
     layer = from_reference(weights, **CASES[case]).eval()
     x = recorded["x"].requires_grad_()

@@ -11,8 +11,10 @@ from torch.testing import assert_close
 from splat_hf.modeling.native.bidirectional import SplatAttention
 from splat_hf.modeling.native.causal import CausalSplatAttention
 from splat_hf.modeling.native.deltaformer import DeltaFormerAttention
-from splat_hf.ops import naive as ops_naive
+from splat_hf.ops.address_oracle import naive_oriented_code
+from splat_hf.ops.delta_oracle import naive_delta_scan
 from splat_hf.ops.position import rotary_frequencies, rotate
+from splat_hf.ops.scan_oracle import naive_causal_scan
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +36,7 @@ def test_the_bidirectional_block_equals_its_token_by_token_formula(length):
     frequencies = rotary_frequencies(8, 10000.0, x.device, x.dtype) * layer.log_frequency_scale.exp()
     angles = torch.arange(length)[:, None] * frequencies[:, None] + layer.phase[:, None]
     address = normalize(layer.address_proj(x), dim=-1) + layer.offset / 8**0.5
-    oriented = ops_naive.naive_oriented_code(rotate(address[:, None], angles), layer.anchors, 0.1)
+    oriented = naive_oriented_code(rotate(address[:, None], angles), layer.anchors, 0.1)
     code = (oriented[..., :4] - oriented[..., 4:]).transpose(1, 2).flatten(2)
     weights = (code @ code.mT) / (code.abs() @ code.abs().mT).sum(dim=-1, keepdim=True)
     assert_close(layer(x), layer.o_proj(weights @ (layer.v_proj(x) + layer.value_bias)) + layer.output_bias)
@@ -48,18 +50,18 @@ def test_the_causal_block_equals_its_recurrence(write_rule):
     for_query, for_key, for_value = (x + share * (previous - x) for share in layer.shift.view(3, 8))
 
     def code(projected):
-        codes = ops_naive.naive_oriented_code(projected.view(2, 21, 2, 8).transpose(1, 2), layer.anchors, 0.1)
+        codes = naive_oriented_code(projected.view(2, 21, 2, 8).transpose(1, 2), layer.anchors, 0.1)
         return codes.transpose(1, 2).reshape(2, 1, 21, -1)
 
     query, key, value = code(layer.q_proj(for_query)), code(layer.k_proj(for_key)), layer.v_proj(for_value)[:, None]
     log_decay = -softplus(x @ layer.decay_weight + layer.decay_bias)[:, None]
     if write_rule == "add":
-        numerator, mass, _ = ops_naive.naive_causal_scan(query, key, value, log_decay=log_decay)
+        numerator, mass, _ = naive_causal_scan(query, key, value, log_decay=log_decay)
         read = numerator / mass[..., None]
     else:
         beta = (x @ layer.beta_weight + layer.beta_bias).sigmoid()[:, None]
         query, key = normalize(query, dim=-1), normalize(key, dim=-1)
-        read, _ = ops_naive.naive_delta_scan(query, key, value, beta, log_decay=log_decay)
+        read, _ = naive_delta_scan(query, key, value, beta, log_decay=log_decay)
     assert_close(layer(x), layer.o_proj(read[:, 0]))
 
 

@@ -1,0 +1,88 @@
+"""The forms that the address takes in the stand-alone blocks: side by side, for one token, and signed.
+
+Shapes are those of `address`.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .address import SHORTEST, along_sphere_, inverse_norm, is_sharp, oriented_code, scaled_anchors
+from .precision import NEGLIGIBLE, cast, matmul_dtype, state_dtype
+from .triton import fused_code, use_triton_address
+
+
+def concatenated_code(x: Tensor, anchors: Tensor, temperature: float | Tensor) -> Tensor:
+    """The oriented codes of x [B, T, H·D], side by side as [B, T, H·2K], in the dtype of matmuls over codes."""
+    x = cast(x, matmul_dtype(x)).unflatten(-1, (anchors.shape[0], -1))
+    if use_triton_address(x, anchors):
+        return fused_code(x, scaled_anchors(anchors, temperature)).flatten(2)
+    return oriented_code(x, anchors, temperature, token_major=True).flatten(2)
+
+
+def step_directions(anchors: Tensor, temperature: float | Tensor) -> Tensor:
+    """[H, D, 2K]: both orientations of the scaled anchors, for `step_code`."""
+    scaled = scaled_anchors(anchors, temperature)
+    return torch.cat([scaled, -scaled], dim=1).mT
+
+
+def step_code(x: Tensor, directions: Tensor) -> Tensor:
+    """The oriented code [H, T, 2K] of x [H, T, D], in the fewest calls and with no gradient."""
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(SHORTEST)
+    return torch.bmm(x, directions).div_(norm).softmax(dim=-1)
+
+
+class _UnitVectors(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        scale = inverse_norm(x)
+        unit = cast(x * scale, x.dtype)
+        ctx.save_for_backward(unit, scale)
+        return unit
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_unit: Tensor) -> Tensor:
+        return along_sphere_(grad_unit.clone(), *ctx.saved_tensors)
+
+
+def unit_vectors(x: Tensor) -> Tensor:
+    """x / |x| over the last axis. A zero vector stays zero and gets no gradient."""
+    return _UnitVectors.apply(x)
+
+
+class _SignedCode(torch.autograd.Function):
+    """With c = cosh(u) / Σ cosh(u), dw_k/du_j = c_k δ_kj - w_k w_j, and c² = w² + 1 / (Σ cosh(u))² needs only w."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, sharp: bool) -> Tensor:
+        wide = cast(logits, state_dtype(logits))
+        if sharp:
+            shift = wide.abs().amax(dim=-2, keepdim=True)
+            lowest = math.log(NEGLIGIBLE)
+            rising, falling = (wide - shift).clamp_min(lowest).exp(), (-wide - shift).clamp_min(lowest).exp()
+        else:
+            rising = wide.exp()
+            falling = rising.reciprocal()
+        scale = (rising.sum(dim=-2, keepdim=True) + falling.sum(dim=-2, keepdim=True)).reciprocal()
+        code = cast((rising - falling) * scale, logits.dtype)
+        ctx.save_for_backward(code, scale * (-shift).clamp_min(lowest).exp() if sharp else scale)
+        return code
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_code: Tensor) -> tuple[Tensor, None]:
+        code, scale = ctx.saved_tensors
+        even = torch.addcmul(4 * scale.square(), code, code).sqrt_()
+        return even.mul_(grad_code).addcmul_(code, -(grad_code * code).sum(dim=-2, keepdim=True)), None
+
+
+def signed_code(logits: Tensor, temperature: float) -> Tensor:
+    """sinh(u) / Σ cosh(u) of logits u [..., K, H], the oriented code's first half minus its second.
+
+    Codebooks lie along the last axis, because sums over a last axis of 4 or 8 anchors do not vectorise.
+    The logits are already divided by `temperature`, which only bounds them here.
+    """
+    return _SignedCode.apply(logits, is_sharp(temperature))
