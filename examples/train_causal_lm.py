@@ -4,7 +4,7 @@ accelerate launch examples/train_causal_lm.py MODEL train.txt --tune lora --outp
 """
 
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments, set_seed
 
 from splat_hf.evaluation.health import splat_modules
 from splat_hf.evaluation.loading import load_tokenizer
@@ -20,6 +20,7 @@ parser.add_argument("--max_length", type=int, default=512)
 parser.add_argument("--tune", choices=("full", "splat", "lora"), default="full")
 args, options = parser.parse_args_into_dataclasses()
 
+set_seed(args.seed)  # a LoRA starts from random numbers
 tokenizer = load_tokenizer(options.model)
 model = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
 if options.tune == "splat":

@@ -9,7 +9,19 @@ import splat_hf
 
 ROOT = Path(splat_hf.__file__).parent
 # A model saves and pushes itself, so `export` lies below `modeling`.
-ORDER = ["ops", "configuration", "export", "modeling", "data", "evaluation", "training", "conversion", "lab", "cli"]
+ORDER = [
+    "flags",
+    "ops",
+    "configuration",
+    "export",
+    "modeling",
+    "data",
+    "evaluation",
+    "training",
+    "conversion",
+    "lab",
+    "cli",
+]
 
 
 def level(module):

@@ -4,6 +4,8 @@ import argparse
 import importlib
 import sys
 
+from .failures import explain
+
 COMMANDS = {
     "convert": "turn a Transformers checkpoint into a splat one",
     "train": "fine-tune or pretrain a model on your data",
@@ -27,8 +29,10 @@ def main(argv: list[str] | None = None) -> None:
     command = parser.parse_args(argv[:1]).command
     try:
         importlib.import_module(f"{__name__}.{command}").main(argv[1:])
-    except (ValueError, OSError) as error:
-        print(f"splat-hf {command}: error: {' '.join(str(error).split())}", file=sys.stderr)
+    except Exception as error:
+        if (line := explain(error)) is None:
+            raise
+        print(f"splat-hf {command}: error: {line}", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         print(f"splat-hf {command}: interrupted", file=sys.stderr)

@@ -5,17 +5,25 @@ import json
 import logging
 import re
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
+
+import fsspec
 
 logger = logging.getLogger(__name__)
 
 Records = Iterator[tuple[str, dict[str, Any]]]
 
-SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+TEXT_SUFFIXES = (".txt", ".md")
+SUFFIXES = (*TEXT_SUFFIXES, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
+LINE_CHARACTERS = 2**20  # a longer line of running text comes in parts
 HEADER_SEARCH_LINES = 30
-QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
+TIGHT = re.compile(r"[,;|]\S|\t")  # a delimiter that is not punctuation
+QUOTED_CELL = r'"(?:[^"]++|"")*+"'
+ESCAPED_ROW = re.compile(rf'(?:(?:{QUOTED_CELL}|[^"\t\n]*+)(?:\t|\n?\Z))++')
 
 
 def column_key(name: str) -> str:
@@ -23,38 +31,56 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
+def unpacked(path: Path) -> Path:
+    """The path in lower case, without the suffix of its compression."""
+    return Path(str(path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).lower())
+
+
+def is_text(path: Path) -> bool:
+    """Whether the file is one running text rather than rows."""
+    return unpacked(path).suffix in TEXT_SUFFIXES
+
+
 def read_file(path: Path, text_names: Collection[str]) -> Records:
     """Rows of one file. `text_names` are the column keys by which the header of a table is recognised."""
-    suffix = path.suffix.lower()
-    if suffix == ".txt":
-        return ((f"{path}, line {number}", {"text": line}) for number, line in enumerate(_lines(path), 1))
+    if is_text(path):
+        return ((str(path), {"text": line}) for line in _lines(path, LINE_CHARACTERS))
+    suffix = unpacked(path).suffix
     if suffix in (".csv", ".tsv"):
         return _read_table(path, text_names)
     return _read_parquet(path) if suffix == ".parquet" else _read_json(path)
 
 
-def _lines(path: Path) -> Iterator[str]:
+@contextmanager
+def _opened(path: Path, mode: str, kind: str, **options: str) -> Iterator[Any]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            for line in file:
-                if "\0" in line:
-                    raise UnicodeError
-                yield line
+        with fsspec.filesystem("file").open(str(path), mode, compression="infer", **options) as file:
+            yield file
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except Exception as error:  # each decompressor has errors of its own
+        raise ValueError(f"{path} is damaged, or not a {kind} file: {error}") from None
+
+
+def _lines(path: Path, limit: int = -1) -> Iterator[str]:
+    with _opened(path, "rt", path.suffix, encoding="utf-8-sig") as file:
+        while line := file.readline(limit):
+            if "\0" in line:
+                raise UnicodeError
+            yield line
 
 
 def _read_json(path: Path) -> Records:
     def parse(text: str, first_line: int) -> Any:
         try:
             return json.loads(text)
-        except json.JSONDecodeError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(
-                f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}). "
-                "Expected one object a line, or one array of objects."
+                f"{path}, line {first_line + getattr(error, 'lineno', 1) - 1}: not valid JSON "
+                f"({getattr(error, 'msg', error)}). Expected one object a line, or one array of objects."
             ) from None
 
-    if next((line.strip() for line in _lines(path) if line.strip()), "").startswith("["):
+    if next((line.strip() for line in _lines(path, 80) if line.strip()), "").startswith("["):
         rows = ((f"{path}, item {number}", row) for number, row in enumerate(parse("".join(_lines(path)), 1), 1))
     else:
         lines = enumerate(_lines(path), 1)
@@ -66,15 +92,11 @@ def _read_json(path: Path) -> Records:
 
 
 def _read_parquet(path: Path) -> Records:
-    from pyarrow import ArrowInvalid, parquet
+    from pyarrow import parquet
 
-    try:
-        file = parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
-    except ArrowInvalid as error:
-        raise ValueError(f"{path} is not a Parquet file: {error}") from None
-    with file:
-        rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
+    with _opened(path, "rb", "Parquet") as file:
+        batches = parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20).iter_batches(batch_size=64)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             yield f"{path}, row {number}", row
 
 
@@ -93,67 +115,85 @@ def _read_table(path: Path, text_names: Collection[str]) -> Records:
     )
     line = start + 1
     try:
-        header = [name.strip() for name in next(reader, [])]
-        while header and not header[-1]:
-            header.pop()
+        header = _trimmed(first := next(reader, []))
         keys = [column_key(name) for name in header if name]
         if len(set(keys)) < len(keys):
-            raise ValueError(f"{path}: two columns have the same name. Columns: {header}.")
+            raise ValueError(f"{path}: two columns have the same name. Columns: {header!r:.300}.")
         line = start + reader.line_num + 1
-        for cells in reader:
+        for raw in reader:
             where, line = f"{path}, line {line}", start + reader.line_num + 1
-            cells = [cell.strip() for cell in cells]
-            if any(cells[len(header) :]):
+            cells = _trimmed(raw) if len(first) > 1 or len(raw) < 2 else raw  # one column has no use for a delimiter
+            if len(cells) > len(header):
                 raise ValueError(
-                    f"{where}: {len(cells)} cells under the {len(header)} columns {header}. "
+                    f"{where}: {len(cells)} cells under the {len(header)} columns {header!r:.300}. "
                     f"Put quotes around a cell that holds {delimiter!r}."
                 )
-            if cells[: len(header)] == header:
+            if cells == header and len(keys) > 1:  # one word alone may well be a row
                 logger.warning("%s repeats the header and was skipped.", where)
-            elif any(cells):
+            elif cells:
                 yield where, {name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name}
     except csv.Error as error:
         raise ValueError(f'{path}, line {line}: unbalanced quote ({error}). Inside quotes, write " as "".') from None
 
 
+def _trimmed(cells: list[str]) -> list[str]:
+    """The cells up to the last one that holds something."""
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
 def _find_header(path: Path, text_names: Collection[str]) -> tuple[int, str]:
-    """The index of the header line, and the delimiter that splits it."""
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    lines = list(islice(_lines(path), HEADER_SEARCH_LINES))
-
-    def cells(index: int, delimiter: str) -> list[str]:
-        row = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True), [])
-        return [column_key(cell) for cell in row if cell.strip()]
-
-    places = [(index, delimiter) for index in range(len(lines)) for delimiter in delimiters if cells(index, delimiter)]
-    if not places:
-        return 0, delimiters[0]
-    named = [place for place in places if set(cells(*place)) & set(text_names)]
-    wide = [place for place in named if len(cells(*place)) > 1]
-    # Without a known name, the first line of several cells is the one whose columns an error should list.
-    start, delimiter = (wide or named or [place for place in places if len(cells(*place)) > 1] or places)[0]
-    above = [lines[index].strip() for index in range(start) if cells(index, delimiter)]
-    if above and named:
-        logger.warning("%s: the header is line %d. Skipped above it: %s", path, start + 1, above)
-    return start, delimiter
+    """The index of the header line, and its delimiter. Only lines that cannot be a header or a row are passed over."""
+    delimiters = "\t,;|" if unpacked(path).suffix == ".tsv" else ",;\t|"
+    lines = [line[:LINE_CHARACTERS] for line in islice(_lines(path), HEADER_SEARCH_LINES)]
+    filled = [index for index, line in enumerate(lines) if line.strip(',;|" \t\n') and not line.startswith("sep=")]
+    widest, fallback = 0, (0, delimiters[0])
+    for place, index in enumerate(filled):
+        splits = {mark: next(csv.reader([lines[index]], delimiter=mark, skipinitialspace=True)) for mark in delimiters}
+        keys = {mark: list(map(column_key, _trimmed(cells))) for mark, cells in splits.items()}
+        named = [mark for mark in delimiters if not set(keys[mark]).isdisjoint(text_names)]
+        mark = max(named or delimiters, key=lambda mark: len(keys[mark]))
+        width, titles = len(keys[mark]), [lines[above].strip() for above in filled[:place]]
+        # Titles are narrower than the table, or else one line of several words with an empty line below it.
+        names = all(re.fullmatch(r"[^,;|]+", key) for key in keys[mark][1:])
+        narrower = width > widest and names and all(mark in lines[below] for below in filled[place : place + 2])
+        apart = place == 1 and index > filled[0] + 1 and " " in titles[0] and not TIGHT.search(titles[0])
+        if named and (not titles or narrower or (apart and (width == 1 or "text" in keys[mark]))):
+            if titles:
+                logger.warning("%s: the header is line %d. Skipped above it: %.300s", path, index + 1, titles)
+            return index, mark
+        if widest < min(width, 2):
+            fallback = index, mark  # the line whose columns an error should list
+        if width > 1 and TIGHT.search(lines[index]):
+            delimiters = mark  # this may be the header, so no other delimiter can find one further down
+        widest = max(widest, width)
+    return fallback
 
 
 def _quotes_are_text(path: Path, start: int) -> bool:
     """Whether a tab-separated file keeps quotes as they are (most corpora) or escapes them (spreadsheets, pandas)."""
-    rows = (line.rstrip("\n").split("\t") for line in islice(_lines(path), start, None) if line.strip())
-    header = next(rows, [""])
-    if any(QUOTED_CELL.fullmatch(name) for name in header):
+    lines = islice(_lines(path), start, None)
+    header = next(lines, "")
+    if '"' in header:
         return False
-    plain_quote = False
-    for cells in rows:
-        quoted = [cell for cell in cells if '"' in cell]
-        if not quoted:
+    row: list[str] = []
+    inside = ragged = needless = False
+    spanning = 0
+    for number, line in enumerate(lines, start + 2):
+        if not inside and '"' not in line:
             continue
-        if len(cells) != len(header) and any(cell.startswith('"') and cell.count('"') % 2 for cell in quoted):
-            return False  # a quoted cell goes on past a tab or a line break
-        # A writer that escapes wraps the whole cell, and only when it holds a quote or a comma.
-        if not all(QUOTED_CELL.fullmatch(cell) for cell in quoted):
-            # The exception is a last cell that opens here and closes on the next line, which is then short.
-            return len(next(rows, header)) == len(header)
-        plain_quote |= not all('""' in cell or "," in cell for cell in quoted)
-    return plain_quote
+        row.append(line)
+        ragged |= line.count("\t") != header.count("\t") and bool(line.strip())
+        inside ^= line.count('"') % 2 == 1
+        if not inside:
+            whole, row, spanning = "".join(row), [], spanning or number * (len(row) > 1)
+            if not ESCAPED_ROW.fullmatch(whole):
+                return True
+            # A writer that escapes wraps a cell only for a quote, a comma or a line break, or a tab, which shows.
+            cells = [cell[1:-1] for cell in re.findall(QUOTED_CELL, whole)]
+            needless |= any("\t" in cell or not re.search(r'[",\n]', cell) for cell in cells)
+    if spanning and not (inside or ragged) and "\t" not in header:
+        raise ValueError(f"{path}, line {spanning}: a quote closes that may join lines into one row. Use csv or jsonl.")
+    return inside or (not ragged and (needless or spanning > 0))

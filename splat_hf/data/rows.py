@@ -1,4 +1,4 @@
-"""The one place where the commands find and read their data."""
+"""The one place where the commands read their data."""
 
 import logging
 import math
@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .files import SUFFIXES, Records, column_key, read_file
+from .chats import read_chat
+from .files import column_key, is_text, read_file
+from .sources import open_source
 
 logger = logging.getLogger(__name__)
 
@@ -20,25 +22,26 @@ PAIR_COLUMNS = (
     ("question1", "question2"),
     ("question", "sentence"),
 )
+CHAT_COLUMNS = (("prompt", "completion"), ("messages",))
 LABEL_COLUMNS = ("label", "labels", "score", "target", "class", "category", "sentiment")
-SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev", "eval"},
-    "test": {"test"},
-}
-HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+Row = dict[str, Any]
+Sources = str | Path | Sequence[str | Path]
 
 
 class Rows:
-    """Re-iterable rows `{"text"}` or, if `labelled`, `{"text", "label"}` and perhaps `"text_pair"`.
+    """Re-iterable rows `{"text"}` or, if `labelled`, `{"text", "label"}` and perhaps `"text_pair"`. A chat also has
+    `"messages"`.
 
-    `source` is a file, a folder, or a Hub dataset as `owner/name` or `owner/name:subset`. Local files are always read
-    row by row, so `streaming` only concerns the Hub. `labelled` is "class" (labels come as strings) or "number".
+    `source` is a file, a folder, a Hub dataset as `owner/name` or `owner/name:subset`, or a list of these. Local files
+    are always read row by row, so `streaming` only concerns the Hub. `labelled` is "class" (labels come as strings) or
+    "number". `parts` holds the paths and `datasets` objects behind it.
     """
 
     def __init__(
         self,
-        source: str,
+        source: Sources,
         *,
         column: str | None = None,
         pair_column: str | None = None,
@@ -47,55 +50,67 @@ class Rows:
         split: str | None = None,
         streaming: bool = False,
     ) -> None:
-        self.source, self.labelled = str(source), labelled
+        names = [str(source)] if isinstance(source, str | Path) else list(map(str, source))
+        self.source, self.labelled = " + ".join(names), labelled
         self.column, self.pair_column, self.label_column = column, pair_column, label_column
-        self.files = _local_files(self.source, split)
-        self.dataset = None if self.files else _load_dataset(self.source, split or "train", streaming)
+        self.parts: list[Any] = []
+        for name in names:
+            parts = open_source(name, split or "train", streaming)
+            if labelled and any(map(is_running, parts)):
+                raise ValueError(f"{name} is plain text and has no labels. Use a csv, tsv, jsonl or parquet file.")
+            if not any(row["text"].strip() or "messages" in row for part in parts for row in self.read(part)):
+                raise ValueError(f"{name} holds no text.")
+            self.parts += parts
+        files = [part.resolve() for part in self.parts if isinstance(part, Path)]
+        files += [Path(file["filename"]) for part in self.parts for file in getattr(part, "cache_files", ())]
         # Part of the key under which `datasets` caches tokenised rows, so that an edited file is read again.
-        self.stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in self.files]
-        self.running_text = _all_text(self.files)
-        if labelled and self.running_text:
-            raise ValueError(f"{source} is plain text and has no labels. Use a csv, tsv, jsonl or parquet file.")
-        if not any(row["text"].strip() for row in self):
-            raise ValueError(f"{source} holds no text.")
+        self.stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        for part in self.parts():
-            yield from part
+    def __iter__(self) -> Iterator[Row]:
+        for part in self.parts:
+            yield from self.read(part)
 
-    def overlaps(self, other: "Rows") -> bool:
-        """Whether both read one of the same files."""
-        saved = [{file["filename"] for file in getattr(rows.dataset, "cache_files", ())} for rows in (self, other)]
-        return bool(set(self.stamps) & set(other.stamps) or saved[0] & saved[1])
+    def read(self, part: Any) -> Iterator[Row]:
+        """The rows of one of `parts`."""
+        if not isinstance(part, Path):
+            records = ((f"{self.source}, row {number}", row) for number, row in enumerate(part, 1))
+            return self._select(records, self.classes(part))
+        usual = [*TEXT_COLUMNS, *(names[0] for names in PAIR_COLUMNS + CHAT_COLUMNS)]
+        lines = read_file(part, [column_key(self.column)] if self.column else usual)
+        return (row for _, row in lines) if is_text(part) else self._select(lines, None)
 
-    def parts(self) -> Iterator[Iterator[dict[str, Any]]]:
-        """The rows of each file in turn."""
-        if self.dataset is not None:
-            yield self._select((f"{self.source}, row {number}", row) for number, row in enumerate(self.dataset, 1))
-        names = [column_key(self.column)] if self.column else [*TEXT_COLUMNS, *(pair[0] for pair in PAIR_COLUMNS)]
-        for file in self.files:
-            yield self._select(read_file(file, names), keep_blank=self.running_text)
+    def classes(self, part: Any) -> list[str] | None:
+        """The names of the classes, if this one of `parts` declares them."""
+        if not self.labelled or not getattr(part, "features", None):
+            return None
+        return getattr(part.features[self._choose_columns(list(part.features), self.source)["label"]], "names", None)
 
-    def _select(self, records: Records, keep_blank: bool = False) -> Iterator[dict[str, Any]]:
+    def _select(self, records: Iterable[tuple[str, Row]], classes: list[str] | None) -> Iterator[Row]:
         roles: dict[str, str] = {}
         skipped, first_skipped = 0, ""
         for where, record in records:
-            if not keep_blank and all(_is_blank(value) for value in record.values()):
+            if all(map(_is_blank, record.values())):
                 continue
             roles = roles or self._choose_columns(list(record), where)
             cells = {column_key(name): value for name, value in record.items()}
             if missing := [name for name in roles.values() if column_key(name) not in cells]:
-                raise ValueError(f"{where}: no column {missing[0]!r}. Columns: {list(record)}.")
+                raise ValueError(f"{where}: no column {missing[0]!r}. Columns: {list(record)!r:.300}.")
             row = {role: cells[column_key(name)] for role, name in roles.items()}
-            if not keep_blank and _is_blank(row["text"]):
+            if "text" not in row or (not self.labelled and _is_chat(row["text"])):
+                row = read_chat({"messages": row.pop("text", []), "tools": cells.get("tools")} | row, where)
+            elif all(_is_blank(row.get(role)) for role in ("text", "text_pair")):
                 skipped, first_skipped = skipped + 1, first_skipped or where
                 continue
-            for role in row.keys() - {"label"}:
+            for role in row.keys() & {"text", "text_pair"}:
                 if isinstance(row[role], list | dict | bytes):
                     raise ValueError(f"{where}: {roles[role]!r} holds a {type(row[role]).__name__}, not text.")
                 row[role] = "" if row[role] is None else str(row[role])
             if self.labelled:
-                row["label"] = self._label(row["label"], roles["label"], where)
+                row["label"] = self._label(row["label"], roles["label"], classes, where)
+            if _has_surrogate([value for role, value in row.items() if role != "where"]):
+                raise ValueError(
+                    f"{where}: half of a character (a lone surrogate), as when an emoji is cut. Remove it."
+                )
             yield row
         if skipped:
             logger.warning("Skipped %d row(s) with no text; the first is %s.", skipped, first_skipped)
@@ -111,9 +126,13 @@ class Rows:
                 cause = f"no column {given!r}"
             else:
                 cause = f"{found} could each be the {kind}" if found else f"no column is named as the {kind}"
-            raise ValueError(f"{where}: {cause}. Columns: {columns}. Choose one with the {kind} column option.")
+            raise ValueError(f"{where}: {cause}. Columns: {columns!r:.300}. Choose one with the {kind} column option.")
 
         text, pair = self.column, self.pair_column
+        if not self.labelled and not text and by_key.keys().isdisjoint(TEXT_COLUMNS):
+            for names in CHAT_COLUMNS:
+                if set(names) <= by_key.keys():
+                    return {name: by_key[name] for name in names}
         if self.labelled and not text and not pair:
             text, pair = next((names for names in PAIR_COLUMNS if set(names) <= by_key.keys()), (None, None))
         roles = {"text": choose(text, TEXT_COLUMNS, "text")}
@@ -123,15 +142,14 @@ class Rows:
             roles["label"] = choose(self.label_column, LABEL_COLUMNS, "label")
         return roles
 
-    def _label(self, value: Any, column: str, where: str) -> str | float:
-        names = getattr((getattr(self.dataset, "features", None) or {}).get(column), "names", None)
-        if _is_blank(value) or (names and value < 0):
+    def _label(self, value: Any, column: str, classes: list[str] | None, where: str) -> str | float:
+        if _is_blank(value) or (classes and value < 0):
             raise ValueError(f"{where}: the row has no label in {column!r}. Label it or remove it.")
         if isinstance(value, list | dict):
             raise ValueError(f"{where}: {column!r} holds {value!r:.40}, but a row takes one label.")
         text = str(value).strip()
         if self.labelled == "class":
-            return names[value] if names else re.sub(r"^([+-]?\d+)[.,]0{1,2}$", r"\1", text)
+            return classes[value] if classes else re.sub(r"^([+-]?\d+)[.,]0{1,2}$", r"\1", text)
         if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
             raise ValueError(f"{where}: the comma in {text!r} may mark decimals or thousands. Use a point or nothing.")
         try:
@@ -139,7 +157,7 @@ class Rows:
         except ValueError:
             number = math.nan
         if not math.isfinite(number):
-            raise ValueError(f"{where}: {text!r} in {column!r} is not a plain number, which regression needs.")
+            raise ValueError(f"{where}: {text!r:.40} in {column!r} is not a plain number, which regression needs.")
         return number
 
 
@@ -152,103 +170,31 @@ class _Texts:
 
 
 def read_texts(
-    source: str, *, column: str | None = None, split: str | None = None, streaming: bool = False
+    source: Sources, *, column: str | None = None, split: str | None = None, streaming: bool = False
 ) -> Iterable[str]:
     """Re-iterable texts: one a row or, for running text, one a line with its line feed and with blank lines kept."""
     return _Texts(Rows(source, column=column, split=split, streaming=streaming))
 
 
+def is_running(part: Any) -> bool:
+    """Whether the rows of this one of `Rows.parts` are the lines of one text, rather than separate documents."""
+    return isinstance(part, Path) and is_text(part)
+
+
 def is_running_text(source: str, split: str | None = None) -> bool:
-    """Whether `read_texts` yields the lines of continuous text (.txt files) rather than separate documents."""
-    return _all_text(_local_files(str(source), split))
-
-
-def class_names(rows: Rows) -> list[str]:
-    """The distinct labels, ignoring letter case: in the dataset's own order if it has one, else sorted."""
-    if rows.dataset is not None and rows.dataset.features:
-        column = rows._choose_columns(list(rows.dataset.features), rows.source)["label"]
-        if names := getattr(rows.dataset.features[column], "names", None):
-            return list(names)
-    spellings: dict[str, str] = {}
-    for row in rows:
-        spellings.setdefault(row["label"].casefold(), row["label"])
-    if fractions := [name for name in spellings if re.fullmatch(r"[+-]?\d*[.,]\d+", name)]:
-        raise ValueError(f"{rows.source} has labels such as {fractions[0]}, which are scores: use the regression task.")
-    numeric = all(re.fullmatch(r"[+-]?\d+", name) for name in spellings)
-    return sorted(spellings.values(), key=lambda name: int(name) if numeric else name.casefold())
+    """Whether `read_texts` yields the lines of continuous text rather than separate documents."""
+    return Path(source).expanduser().exists() and all(map(is_running, open_source(source, split or "train", True)))
 
 
 def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip()) or value != value
 
 
-def _all_text(files: list[Path]) -> bool:
-    return bool(files) and all(file.suffix.lower() == ".txt" for file in files)
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(turn, dict) for turn in value)
 
 
-def _local_files(source: str, split: str | None) -> list[Path]:
-    """The files behind `source`; none for a Hub dataset or a folder written by `save_to_disk`."""
-    path = Path(source).expanduser()
-    if path.is_file():
-        if path.suffix.lower() not in SUFFIXES:
-            raise ValueError(f"Cannot read {source}: the name must end in one of {', '.join(SUFFIXES)}.")
-        return [path]
-    if source and path.is_dir():
-        saved = (path / "dataset_dict.json").exists() or (path / "state.json").exists()
-        return [] if saved else _folder_files(path, split or "train")
-    named_as_file = path.suffix.lower() in (*SUFFIXES, ".gz", ".zip", ".xlsx", ".md")
-    if named_as_file or not HUB_NAME.fullmatch(source) or path.parent.is_dir():
-        raise FileNotFoundError(f"No such file or folder: {source}. (A Hub dataset is written owner/name.)")
-    return []
-
-
-def _split_words(relative: Path) -> set[str]:
-    """The words of a path that may name its split. The outermost part that names exactly one split overrules the
-    rest, so that neither `train_test/test.csv` nor `train/test_pilot.txt` belongs to two."""
-    parts = [set(re.split(r"[^a-z]+", part.lower())) for part in relative.parts]
-    words = set().union(*parts)
-    for part in parts:
-        if len(named := [names for names in SPLIT_WORDS.values() if part & names]) == 1:
-            return words.difference(*SPLIT_WORDS.values()) | (part & named[0])
-    return words
-
-
-def _folder_files(folder: Path, split: str) -> list[Path]:
-    words = {}
-    for file in sorted(folder.rglob("*")):
-        relative = file.relative_to(folder)
-        hidden = any(part.startswith((".", "__")) for part in relative.parts)
-        notice = file.stem.lower() in ("readme", "license", "licence", "dataset_info", "dataset_infos")
-        if file.is_file() and not hidden and not notice:
-            words[file] = _split_words(relative)
-    readable = [file for file in words if file.suffix.lower() in SUFFIXES]
-    if not readable:
-        raise FileNotFoundError(f"{folder} holds no file ending in {', '.join(SUFFIXES)}.")
-    own = next((names for names in SPLIT_WORDS.values() if split in names), {split})
-    others = set().union(*SPLIT_WORDS.values()) - own
-    named = [file for file in readable if words[file] & own]
-    # Files that name no split are training data, unless some file claims that split by name.
-    files = named or ([file for file in readable if not words[file] & others] if split == "train" else [])
-    if not files:
-        names = [str(file.relative_to(folder)) for file in readable[:10]]
-        raise ValueError(f"{folder} has no file named for the split {split!r}. Name a split or one file of {names}.")
-    if unread := [str(file.relative_to(folder)) for file in words if file not in files]:
-        logger.warning("%s: %d file(s) are not read for the split %r: %s", folder, len(unread), split, unread[:10])
-    if not _all_text(files) and any(file.suffix.lower() == ".txt" for file in files):
-        raise ValueError(f"{folder} mixes .txt files with tables. Name one file, or keep one kind in a folder.")
-    return files
-
-
-def _load_dataset(source: str, split: str, streaming: bool) -> Any:
-    import datasets
-
-    path = Path(source).expanduser()
-    if not path.is_dir():
-        name, _, subset = source.partition(":")
-        return datasets.load_dataset(name, subset or None, split=split, streaming=streaming)
-    saved = datasets.load_from_disk(str(path))
-    if isinstance(saved, datasets.Dataset):
-        return saved
-    if split not in saved:
-        raise ValueError(f"{source} has no split {split!r}. Splits: {list(saved)}.")
-    return saved[split]
+def _has_surrogate(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_has_surrogate, [*value, *value.values()] if isinstance(value, dict) else value))
+    return isinstance(value, str) and not value.isascii() and bool(SURROGATE.search(value))

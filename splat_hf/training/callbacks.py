@@ -55,13 +55,13 @@ class HealthCallback(TrainerCallback):
 
     def __init__(self, trainer: Trainer, steps: int = 50) -> None:
         self.trainer, self.steps = trainer, steps
-        self._bad_loss: Tensor | bool = False
+        self._bad_losses: list[Tensor] = []
         self._checked_at = -1
         self._hook: Any = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
         self._unhook()
-        self._bad_loss, self._checked_at = False, -1
+        self._bad_losses, self._checked_at = [], -1
         # Trainer shows callbacks no loss, and by default logs the running mean in place of a NaN.
         self._hook = model.register_forward_hook(self._watch_loss, with_kwargs=True)
         self._probe = self._first_rows()
@@ -69,7 +69,8 @@ class HealthCallback(TrainerCallback):
             self._check(state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._stop_if(self._bad_loss, "the loss is not finite", state)
+        bad, self._bad_losses = sum(flag.to(args.device) for flag in self._bad_losses), []
+        self._stop_if(bad, "the loss is not finite", state)
         if state.global_step % self.steps == 0:
             self._check(state, control)
         self.on_epoch_end(args, state, control)
@@ -86,7 +87,8 @@ class HealthCallback(TrainerCallback):
         if model.training and loss is not None:
             labels = kwargs.get("labels")
             scored = (labels != -100).any().to(loss.device) if isinstance(labels, Tensor) else True
-            self._bad_loss = (~loss.detach().isfinite().all() & scored) | self._bad_loss
+            # DataParallel calls this from a thread for each device.
+            self._bad_losses.append(~loss.detach().isfinite().all() & scored)
 
     def _first_rows(self) -> Any:
         trainer, rows, tokens = self.trainer, [], 0
@@ -130,7 +132,7 @@ class HealthCallback(TrainerCallback):
         self.trainer.log(logs | {"health/collapsing": float(collapsing)})
         control.should_log = should_log  # logging clears it, which would swallow this step's loss
 
-    def _stop_if(self, broken: Tensor | bool, cause: str, state: Any) -> None:
+    def _stop_if(self, broken: Tensor | int, cause: str, state: Any) -> None:
         # Every rank must stop, or the others would wait for this one for ever.
         votes = torch.as_tensor(broken).to(self.trainer.args.device, torch.float32)
         if self.trainer.accelerator.reduce(votes, "sum").item():

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, repeat
 from typing import Any
 
 import datasets
@@ -9,7 +10,7 @@ import torch
 from transformers import DataCollatorForLanguageModeling, DataCollatorWithPadding, default_data_collator
 
 from ..data.rows import Rows
-from ..data.tokens import batched, document_tokens, token_pieces
+from ..data.tokens import batched, causal_pieces, clip, token_pieces
 
 logger = logging.getLogger(__name__)
 
@@ -19,20 +20,31 @@ SHUFFLE_BUFFER = 1000
 Example = dict[str, Any]
 
 
-def packed_examples(rows: Rows, tokenizer: Any, length: int) -> Iterator[Example]:
-    """Rows of exactly `length` tokens. Position 0 marks where a document starts, so none reads the one before it."""
-    for batch in batched(document_tokens(rows, tokenizer), length):
-        tokens, positions = [token for token, _ in batch], [0]
-        for _, starts in batch[1:]:
+def packed_examples(rows: Rows, tokenizer: Any, length: int, assistant_only: bool = True) -> Iterator[Example]:
+    """Rows of exactly `length` tokens. Position 0 marks where a document starts, so none reads the one before it.
+
+    A chat that does not fit in the rest of a row starts the next, so that its answers keep their questions.
+    """
+
+    def stream() -> Iterator[tuple[int, bool, bool]]:
+        """Each token, whether a document starts at it, and whether it is scored."""
+        count = 0
+        for tokens, starts, ends, answers in causal_pieces(rows, tokenizer):
+            room = -count % length
+            gap = room if answers is not None and starts and (len(tokens) > room or not ends) else 0
+            yield from ((tokenizer.pad_token_id, not index, False) for index in range(gap))
+            scored = answers if answers is not None and assistant_only else repeat(True)
+            yield from zip(tokens, chain([starts], repeat(False)), scored, strict=False)
+            count += gap + len(tokens)
+
+    for batch in batched(stream(), length):
+        batch += [(tokenizer.pad_token_id, not index, False) for index in range(length - len(batch))]
+        positions = [0]
+        for _, starts, _ in batch[1:]:
             positions.append(0 if starts else positions[-1] + 1)
-        labels = [token if position else IGNORED for token, position in zip(tokens, positions, strict=True)]
-        padding = length - len(tokens)
-        if any(positions):
-            yield {
-                "input_ids": tokens + [tokenizer.pad_token_id] * padding,
-                "position_ids": positions + list(range(padding)),
-                "labels": labels + [IGNORED] * padding,
-            }
+        labels = [token if at and scored else IGNORED for (token, _, scored), at in zip(batch, positions, strict=True)]
+        if set(labels) != {IGNORED}:
+            yield {"input_ids": [token for token, _, _ in batch], "position_ids": positions, "labels": labels}
 
 
 def masked_examples(rows: Rows, tokenizer: Any, length: int) -> Iterator[Example]:
@@ -44,7 +56,7 @@ def masked_examples(rows: Rows, tokenizer: Any, length: int) -> Iterator[Example
     if room < 1:
         raise ValueError(f"max_length {length} leaves no room for text.")
     waiting: list[int] = []
-    for tokens, ends in token_pieces(rows, tokenizer):
+    for tokens, _, ends, _ in token_pieces(rows, tokenizer, chats=False):
         waiting += tokens
         ready = len(waiting) if ends else len(waiting) // room * room
         for start in range(0, ready, room):
@@ -58,12 +70,12 @@ def labelled_examples(rows: Rows, tokenizer: Any, length: int, label2id: Mapping
     if not any(name.lstrip("+-").isdigit() for name in classes):  # named classes may also be given by index
         classes |= {str(index): index for index in classes.values()}
     full = 0
+    # A tokenizer that puts no mark between two texts would run them together.
+    between = "" if tokenizer.num_special_tokens_to_add(pair=True) else "\n"
     for batch in batched(rows):
-        texts = [(row["text"], row["text_pair"]) if "text_pair" in row else row["text"] for row in batch]
-        if "text_pair" in batch[0] and not tokenizer.num_special_tokens_to_add(pair=True):
-            # This tokenizer would run the two texts together.
-            texts = [(f"{first}\n", second) for first, second in texts]
-        encoded = tokenizer(texts, truncation=True, max_length=length)
+        texts = [[clip(row[role], tokenizer, length) for role in ("text", "text_pair") if role in row] for row in batch]
+        inputs = [(text + between, *pair) if pair else text for text, *pair in texts]
+        encoded = tokenizer(inputs, truncation=True, max_length=length)
         for index, row in enumerate(batch):
             if label2id and row["label"].casefold() not in classes:
                 raise ValueError(f"{rows.source} has the label {row['label']!r}; the model knows {list(label2id)}.")

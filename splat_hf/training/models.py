@@ -1,19 +1,17 @@
 """Build the model that a recipe trains, and choose which of its weights learn."""
 
-import logging
 import re
 from typing import Any
 
 import transformers
 from torch import nn
-from transformers.pytorch_utils import Conv1D
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ..configuration.config import SplatConfig
 from ..evaluation.health import splat_modules
 from ..evaluation.loading import is_encoder, load_config
 from .arguments import Recipe, read_mapping
-
-logger = logging.getLogger(__name__)
+from .lora import lora_config
 
 AUTO_CLASSES = {
     "causal_lm": "AutoModelForCausalLM",
@@ -59,6 +57,7 @@ def _with_known_order(classes: list[str], config: Any) -> list[str]:
 
 def build_model(recipe: Recipe, config: Any, weights: str | None = None) -> Any:
     """The model, with only what `recipe.tune` names left trainable. `weights` is a checkpoint of the same run."""
+    unset_hf_deepspeed_config()  # under ZeRO-3 the weights would be born as empty shards; Trainer shards them later
     auto = getattr(transformers, AUTO_CLASSES[recipe.task])
     if recipe.model is None and weights is None:
         return auto.from_config(config, dtype=recipe.dtype)
@@ -100,23 +99,18 @@ def _in_head(model: Any, name: str) -> bool:
 
 
 def _with_lora(model: Any, recipe: Recipe, new: set[str]) -> Any:
-    from peft import LoraConfig, get_peft_model
+    from peft import get_peft_model
 
     # New weights, a classifier and the attached splat parameters are small, and learn in full.
     heads = {name for name, _ in model.named_parameters() if recipe.labelled and _in_head(model, name)}
     in_full = {name.rpartition(".")[0] for name in new | heads} - {""}
     in_full |= {"splat" for name, _ in splat_modules(model) if name.endswith(".splat")}
-    linear = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and any(part.isdigit() for part in name.split("."))
-    }
-    settings = LoraConfig(
+    settings = lora_config(
+        model,
+        recipe.lora_targets,
         r=recipe.lora_rank,
         lora_alpha=recipe.lora_alpha,
-        target_modules=recipe.lora_targets or list(linear),
         modules_to_save=sorted(in_full) or None,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
         task_type="CAUSAL_LM" if recipe.task == "causal_lm" else None,
     )
     return get_peft_model(model, settings)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
-from transformers.pytorch_utils import Conv1D
 
 from ..evaluation.health import splat_modules
+from .lora import linear_layers
 
 
 def parameter_groups(
@@ -21,11 +21,7 @@ def parameter_groups(
     """
     address = {id(weight) for _, layer in splat_modules(model) for weight in layer.address_parameters()}
     # Heads lie outside the numbered layers, and keep Adam as the embeddings do.
-    matrices = {
-        id(module.weight)
-        for name, module in model.named_modules()
-        if muon and isinstance(module, nn.Linear | Conv1D) and any(part.isdigit() for part in name.split("."))
-    }
+    matrices = {id(module.weight) for module in linear_layers(model).values() if muon}
     groups: dict[str, dict[str, Any]] = {
         "body": {"weight_decay": weight_decay},
         "matrix": {"weight_decay": weight_decay},
@@ -35,7 +31,7 @@ def parameter_groups(
     for weight in model.parameters():
         if id(weight) in address:
             role = "address"
-        elif weight.ndim < 2:
+        elif len(getattr(weight, "ds_shape", weight.shape)) < 2:  # ZeRO-3 leaves each weight empty
             role = "plain"
         else:
             role = "matrix" if id(weight) in matrices else "body"

@@ -12,14 +12,16 @@ from typing import Any
 from huggingface_hub import HfApi
 from transformers import Trainer, TrainingArguments, set_seed
 
-from ..data.rows import Rows, class_names
 from ..evaluation.loading import checked_length, load_config, load_tokenizer
 from ..evaluation.tables import finite
 from ..export.card import write_card
 from ..export.hub import UPLOADED_ID, escape, public, table
 from .arguments import Recipe, parse_arguments
 from .callbacks import HealthCallback
+from .checkpoints import checkpoints, is_complete, latest_checkpoint
+from .data import class_names, recipe_rows
 from .examples import build_collator, build_dataset, labelled_examples, masked_examples, packed_examples
+from .lora import merged
 from .models import build_config, build_model
 from .optimizers import AddressWarmup, splat_optimizer
 
@@ -63,13 +65,8 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
     """A stock `Trainer` with the recipe's model, data, optimiser and callbacks."""
     if recipe.streaming and args.max_steps <= 0:
         raise ValueError("--streaming needs --max_steps, since a stream has no known length.")
-    rows = _rows(recipe, recipe.data, recipe.split)
-    held_out = None
-    if recipe.eval_data or recipe.eval_split:
-        held_out = _rows(recipe, recipe.eval_data or recipe.data, recipe.eval_split or "validation")
-        if not recipe.eval_data and held_out.overlaps(rows):
-            raise ValueError(f"{recipe.data} has no separate split {recipe.eval_split!r}. Give --eval_data.")
-    elif args.eval_strategy != "no":
+    rows, held_out = recipe_rows(recipe)
+    if held_out is None and args.eval_strategy != "no":
         raise ValueError("--eval_strategy needs --eval_data or --eval_split.")
     if recipe.model:
         load_config(recipe.model)  # a mistyped folder is a missing model, not a missing tokenizer
@@ -78,8 +75,10 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
     collator = build_collator(recipe.task, tokenizer, recipe.mlm_probability)
 
     settings: tuple[Any, ...] = (tokenizer, checked_length(config, recipe.max_length))
-    examples: Any = packed_examples if recipe.task == "causal_lm" else masked_examples
-    if recipe.labelled:
+    examples: Any = masked_examples
+    if recipe.task == "causal_lm":
+        examples, settings = packed_examples, (*settings, recipe.assistant_only)
+    elif recipe.labelled:
         examples, settings = labelled_examples, (*settings, config.label2id if recipe.labelled == "class" else None)
     seed = args.seed if args.data_seed is None else args.data_seed
     with args.main_process_first(desc="tokenising"):
@@ -104,6 +103,13 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
         preprocess_logits_for_metrics=lambda outputs, _: outputs[0] if isinstance(outputs, tuple) else outputs,
         optimizer_cls_and_kwargs=splat_optimizer(model, args, recipe.address_learning_rate, recipe.muon),
     )
+    if trainer.is_deepspeed_enabled:
+        if recipe.muon or recipe.address_warmup_steps:
+            raise ValueError(
+                "DeepSpeed flattens the weights and steps on its own, so muon and address warm-up cannot run."
+            )
+        zero = trainer.accelerator.state.deepspeed_plugin.deepspeed_config.setdefault("zero_optimization", {})
+        zero["stage3_gather_16bit_weights_on_model_save"] = True  # or else no save would hold the weights
     if recipe.task != "causal_lm":
         # These heads take **kwargs but return a plain mean. Trainer would take it for a share of the global batch,
         # and the gradient would grow with the number of ranks and of accumulation steps.
@@ -112,18 +118,6 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
     if recipe.address_warmup_steps:
         trainer.add_callback(AddressWarmup(recipe.address_warmup_steps, recipe.address_warmup_factor))
     return trainer
-
-
-def _rows(recipe: Recipe, source: str | None, split: str | None) -> Rows:
-    return Rows(
-        str(source),
-        column=recipe.text_column,
-        pair_column=recipe.pair_column,
-        label_column=recipe.label_column,
-        labelled=recipe.labelled,
-        split=split,
-        streaming=recipe.streaming,
-    )
 
 
 def _compute_metrics(prediction: Any) -> dict[str, float]:
@@ -137,37 +131,29 @@ def _checkpoint_to_resume(recipe: Recipe, args: TrainingArguments) -> str | None
     folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
     if recipe.model and folder.resolve() == Path(recipe.model).resolve():
         raise ValueError("--output_dir is the folder of --model, which training would overwrite. Choose another.")
-    steps = [path for path in folder.glob("checkpoint-*") if path.name.rpartition("-")[2].isdigit()]
+    steps = checkpoints(folder)
     if wanted is True or str(wanted).lower() in ("last", "true"):
-        complete = [path for path in steps if _is_complete(path)]
-        if complete:
-            return str(max(complete, key=lambda path: int(path.name.rpartition("-")[2])))
-        if all(path in steps or path.name in ("runs", ".gitignore") for path in folder.glob("*")):
+        if latest := latest_checkpoint(folder):
+            return latest
+        if all(
+            path in steps or path.match(".saving-*") or path.name in ("runs", ".gitignore") for path in folder.glob("*")
+        ):
             logger.warning("%s has no complete checkpoint, so training starts from the beginning.", folder)
             return None
         raise FileExistsError(f"{folder} has other files but no checkpoint to resume. Choose another --output_dir.")
-    if wanted and not _is_complete(Path(wanted)):
+    if wanted and not is_complete(Path(wanted)):
         raise FileNotFoundError(f"{wanted} is not a complete checkpoint. Use `--resume_from_checkpoint last`.")
     if any(folder.glob("*")) and not (wanted and steps):
         raise FileExistsError(f"{folder} is not empty. Choose another, or add `--resume_from_checkpoint last`.")
     return wanted or None
 
 
-def _is_complete(checkpoint: Path) -> bool:
-    """Trainer writes its state last, so a run killed while saving leaves none, or half of one."""
-    try:
-        json.loads((checkpoint / "trainer_state.json").read_bytes())
-    except (OSError, ValueError):
-        return False
-    return True
-
-
 def _finished_model(trainer: Trainer, recipe: Recipe) -> Any:
     """The trained model in one piece. Every rank must call this, as it may gather shards."""
     model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=True, keep_torch_compile=False)
     best = trainer.state.best_model_checkpoint if trainer.args.load_best_model_at_end else None
-    if trainer.is_fsdp_enabled:
-        weights = trainer.accelerator.get_state_dict(trainer.model)
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)
         if trainer.args.should_save:
             model = build_model(recipe, model.config)
             model.load_state_dict(weights)
@@ -189,7 +175,7 @@ def _publish(
     folder = Path(trainer.args.output_dir)
     if recipe.tune == "lora":
         model.save_pretrained(folder / "adapter")
-        model = model.merge_and_unload()
+        model = merged(model.cpu())  # the device may have no room for it in fp32
     model.config.use_cache = True  # Trainer turns it off
     history = [entry for entry in trainer.state.log_history if "health/effective_rank" in entry]
     measured = results | {key: value for key, value in history[-1].items() if key.startswith("health/")}
@@ -200,7 +186,7 @@ def _publish(
     if trainer.eval_dataset is None:
         note += " Nothing was measured on held-out data."
     else:
-        note += f" `eval_` rows are measured on {escape(public(recipe.eval_data or recipe.data))}."
+        note += f" `eval_` rows are measured on {escape(', '.join(public(recipe.eval_data or recipe.data)))}."
     rows = [(name, f"{value:.4g}") for name, value in measured.items()]
     private = ("output_dir", "resume_from_checkpoint", "run_name", "push_to_hub")
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:

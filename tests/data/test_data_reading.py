@@ -3,7 +3,8 @@ import json
 import datasets
 import pytest
 
-from splat_hf.data.rows import Rows, class_names, is_running_text, read_texts
+from splat_hf.data.rows import Rows, is_running_text, read_texts
+from splat_hf.training.data import class_names
 
 TEXTS = ["good, fun", "NA", "null", 'he said "no"', "café"]
 LABELS = ["yes", "no", "no", "no", "yes"]

@@ -6,6 +6,7 @@ import torch
 from tiny import tiny_converted, tiny_tokenizer
 from workflow import sentences
 
+from splat_hf.data import tokens as tokenising
 from splat_hf.data.rows import Rows
 from splat_hf.training import examples
 
@@ -41,9 +42,9 @@ def test_a_packed_document_does_not_read_the_one_before_it(tmp_path, tokenizer):
 
 
 def test_a_text_file_is_one_document_however_it_is_cut(files, tokenizer, monkeypatch):
-    monkeypatch.setattr(examples, "PIECE_CHARACTERS", 50)
+    monkeypatch.setattr(tokenising, "PIECE_CHARACTERS", 50)
     expected = tokenizer(files.text.read_text(), add_special_tokens=False).input_ids
-    tokens, starts = zip(*examples.document_tokens(Rows(files.text), tokenizer), strict=True)
+    tokens, starts = zip(*tokenising.document_tokens(Rows(files.text), tokenizer), strict=True)
     assert list(tokens) == [*expected, tokenizer.eos_token_id]
     assert sum(starts) == 1
     rows = [row["input_ids"] for row in examples.masked_examples(Rows(files.text), tokenizer, 16)]

@@ -1,0 +1,89 @@
+"""Chats as TRL and OpenAI write them: check their turns, render them, and find what the assistant says."""
+
+import json
+import re
+from bisect import bisect_left
+from typing import Any
+
+from jinja2 import TemplateError
+
+ROLES = ("system", "user", "assistant", "tool")
+STAND_IN = "\ue000"  # from Unicode's private area, so that it shares no first or last character with an answer
+
+Chat = dict[str, Any]
+
+
+def read_chat(cells: dict[str, Any], where: str) -> Chat:
+    """A row with "messages", or with "prompt" and "completion". Each turn's "weight" says whether it is scored."""
+    plain = isinstance(cells.get("prompt"), str) and isinstance(cells.get("completion"), str)
+    turns = []
+    try:
+        for part, speaker in (("prompt", "user"), ("completion", "assistant"), ("messages", None)):
+            given = cells.get(part, [])
+            if isinstance(given, str):
+                given = [{"role": speaker, "content": given}] if speaker else json.loads(given)
+            turns += [_turn(turn, scored=part != "prompt") for turn in given]
+        tools = json.loads(cells["tools"] or "[]") if isinstance(cells.get("tools"), str) else cells.get("tools")
+    except (TypeError, KeyError, AttributeError, json.JSONDecodeError):
+        raise ValueError(f'{where}: expected turns such as [{{"role": "user", "content": "..."}}], of text.') from None
+    if unknown := [turn["role"] for turn in turns if turn["role"] not in ROLES]:
+        raise ValueError(f"{where}: unknown role {unknown[0]!r:.40}. Use {', '.join(ROLES)}.")
+    if not any(turn["weight"] and (turn["content"].strip() or turn.get("tool_calls")) for turn in turns):
+        raise ValueError(f"{where}: the assistant says nothing, so there is nothing to score.")
+    text = "\n".join(turn["content"] for turn in turns)
+    return {"text": text, "messages": turns, "tools": tools or None, "plain": plain, "where": where}
+
+
+def _turn(given: dict[str, Any], scored: bool) -> dict[str, Any]:
+    turn = {name: value for name, value in given.items() if value is not None}  # Arrow fills absent fields with None
+    content = turn.get("content", "")
+    turn["content"] = content if isinstance(content, str) else "".join(part["text"] for part in content)
+    turn["role"] = "system" if turn["role"] == "developer" else turn["role"]
+    turn["weight"] = scored and turn["role"] == "assistant" and bool(turn.get("weight", 1))
+    for call in turn.get("tool_calls", ()):
+        function = call.get("function", call)
+        function["name"] = str(function["name"])
+        if isinstance(function.get("arguments"), str):  # OpenAI writes JSON text, and templates take a mapping
+            function["arguments"] = json.loads(function["arguments"] or "{}")
+    return turn
+
+
+def render_chat(chat: Chat, tokenizer: Any) -> tuple[str, list[range]]:
+    """The chat in the tokenizer's template, and the characters of each scored answer with its end marker.
+
+    Few templates mark the answers, so each is found as what changes when another is put in its place.
+    """
+    turns, where = chat["messages"], chat["where"]
+    if not tokenizer.chat_template:
+        if not chat["plain"]:
+            raise ValueError(f"{where} is a chat, but the tokenizer has no chat template. Use an Instruct model's.")
+        opening = tokenizer.bos_token if tokenizer("a").input_ids[0] == tokenizer.bos_token_id else ""
+        prompt, completion = opening + turns[0]["content"], turns[1]["content"] + (tokenizer.eos_token or "")
+        return prompt + completion, [range(len(prompt), len(prompt + completion))]
+
+    def render(turns: list[dict[str, Any]]) -> str:
+        try:
+            return tokenizer.apply_chat_template(turns, tools=chat["tools"], tokenize=False)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise ValueError(f"{where}: the chat template refuses this chat: {error}") from None
+
+    text, answers = render(turns), []
+    for index, turn in enumerate(turns):
+        if not turn["weight"]:
+            continue
+        swapped = [*turns[:index], {"role": "assistant", "content": STAND_IN}]
+        other = render(swapped + turns[index + 1 :])
+        start = _shared(text, other)
+        end = len(text) - _shared(text[start:][::-1], other[start:][::-1])
+        if any(call.get("function", call)["name"] not in text[start:end] for call in turn.get("tool_calls", ())):
+            raise ValueError(
+                f"{where}: the chat template leaves tool calls out. Use a tokenizer whose template has them."
+            )
+        marker = re.match(r"\s*\S+|\s*", render(swapped).rpartition(STAND_IN)[2])[0]  # type: ignore[index]
+        answers.append(range(start, end + _shared(marker, text[end:])))
+    return text, answers
+
+
+def _shared(first: str, second: str) -> int:
+    """How many characters both start with."""
+    return bisect_left(range(len(first)), True, key=lambda index: not second.startswith(first[: index + 1]))
