@@ -3,7 +3,10 @@
 import transformers
 
 from .configuration.config import AUTO_CLASSES, SplatConfig
+from .configuration.shipping import ShipsCode
 from .conversion import convert
+from .export.code import generate_code
+from .export.upload import prepare_upload
 from .modeling import public
 from .modeling.native.bidirectional import SplatAttention
 from .modeling.native.causal import CausalSplatAttention
@@ -17,6 +20,7 @@ from .modeling.public import (
     SplatForTokenClassification,
     SplatModel,
 )
+from .modeling.saving import keep_token_out_of_pickles
 from .ops.deltaformer import deltaformer_attention
 
 __all__ = [
@@ -40,6 +44,10 @@ def _register() -> None:
     transformers.AutoConfig.register("splat", SplatConfig, exist_ok=True)
     for auto, name in AUTO_CLASSES.items():
         getattr(transformers, auto).register(SplatConfig, getattr(public, name), exist_ok=True)
+    # What the package adds to the code that a checkpoint carries.
+    ShipsCode.code_files = staticmethod(generate_code)  # type: ignore[method-assign]
+    ShipsCode.prepare_upload = prepare_upload  # type: ignore[method-assign,assignment]
+    keep_token_out_of_pickles()
 
 
 _register()

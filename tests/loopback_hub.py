@@ -40,14 +40,19 @@ class Handler(BaseHTTPRequestHandler):
         files = self.server.repos[repo]
         if action == "preupload":
             request = json.loads(body)
+            # Only the .gitignore at the root counts: the one in this commit, or else the one that is there.
             patterns = request.get("gitIgnore", files.get(".gitignore", b"").decode()).split()
             for file in request["files"]:
                 ignored = any(fnmatch(file["path"].rpartition("/")[2], pattern) for pattern in patterns)
                 file.update(uploadMode="regular", shouldIgnore=ignored)
             return self.reply(request)
+        if repo in self.server.fail_once:
+            self.server.fail_once.remove(repo)
+            return self.reply({"error": "This commit was made to fail."}, 400)
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                self.server.history.append((repo, line["value"]["path"], files[line["value"]["path"]]))
         revision = self.revision(repo)
         return self.reply({"commitUrl": f"{self.server.url}/{repo}/commit/{revision}", "commitOid": revision})
 
@@ -72,9 +77,13 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def loopback_hub():
-    """Yields a server with `url`, and `repos`, which maps a repo id to its files' bytes."""
+    """Yields a server with `url`, and `repos`, which maps a repo id to its files' bytes.
+
+    `history` lists the repo id, name and bytes of every upload. A repo in `fail_once` refuses its next commit.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.repos, server.url = {}, f"http://127.0.0.1:{server.server_port}"
+        server.history, server.fail_once = [], set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

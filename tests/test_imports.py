@@ -8,20 +8,8 @@ from pathlib import Path
 import splat_hf
 
 ROOT = Path(splat_hf.__file__).parent
-# A model saves and pushes itself, so `export` lies below `modeling`.
-ORDER = [
-    "flags",
-    "ops",
-    "configuration",
-    "export",
-    "modeling",
-    "data",
-    "evaluation",
-    "training",
-    "conversion",
-    "lab",
-    "cli",
-]
+ORDER = ["flags", "ops", "configuration", "modeling", "export", "data", "evaluation", "training", "conversion"]
+ORDER += ["lab", "cli"]
 
 
 def level(module):
@@ -41,6 +29,15 @@ def test_imports_run_one_way():
     edges = {(".".join(file.relative_to(ROOT).parts), target) for file in files for target in imports(file)}
     assert len(edges) > 50
     assert [edge for edge in edges if level(edge[1]) > level(edge[0])] == []
+
+
+def test_no_absolute_import_goes_round_the_order_and_ops_need_no_transformers():
+    for file in ROOT.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
+        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+        banned = {"splat_hf", "transformers"} if file.parent.name == "ops" else {"splat_hf"}
+        assert not banned & {name.partition(".")[0] for name in names}, file
 
 
 def test_importing_the_package_loads_no_training_tool():

@@ -1,39 +1,44 @@
 """`SplatConfig`: one config for converted checkpoints and for native models."""
 
 import dataclasses
+import os
 from typing import Any, ClassVar
 
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedConfig
 
 from .attached import AttachedOptions, convertible_layers
 from .native import NativeOptions
+from .shipping import ENTRY, ShipsCode, write_code
 
 FORMAT_VERSION = 1
-HEADS = (
-    "",
-    "ForCausalLM",
-    "ForMaskedLM",
-    "ForSequenceClassification",
-    "ForTokenClassification",
-    "ForQuestionAnswering",
-    "ForImageClassification",
-)
-AUTO_CLASSES = {f"AutoModel{head}": f"Splat{head or 'Model'}" for head in HEADS}
+_TASKS = ("CausalLM", "MaskedLM", "SequenceClassification", "TokenClassification", "QuestionAnswering")
+AUTO_CLASSES = {"AutoModel": "SplatModel"} | {
+    f"AutoModelFor{task}": f"SplatFor{task}" for task in (*_TASKS, "ImageClassification")
+}
+# A native model has no limit, but tools such as lm-eval cut the input short unless a config states a length.
+NATIVE_LENGTH = 2**20  # only: native
 
-_ATTACHED = frozenset(field.name for field in dataclasses.fields(AttachedOptions))
-_NATIVE = frozenset(field.name for field in dataclasses.fields(NativeOptions))
+_OPTIONS: dict[str, Any] = {
+    "converted": AttachedOptions,  # only: converted
+    "native": NativeOptions,  # only: native
+}
 # Every config has these, so they exist twice in a converted one, and the two copies must agree.
-_MIRRORED = ("id2label", "label2id", "problem_type", "dtype", "return_dict", "output_hidden_states")
-_OWN = _ATTACHED | {"backbone_config", "format_version", "architectures", "auto_map", "quantization_config"}
+_MIRRORED = (
+    *("id2label", "label2id", "problem_type", "dtype"),
+    *("return_dict", "output_hidden_states", "chunk_size_feed_forward"),
+)
+_OWN = {"backbone_config", "format_version", "architectures", "auto_map", "quantization_config"}
+_OWN |= {field.name for field in dataclasses.fields(AttachedOptions)}  # only: converted
 # What Transformers and its trainers write into any config.
 _STOCK = frozenset(field.name for field in dataclasses.fields(PreTrainedConfig)) | {
     *("model_type", "auto_map", "name_or_path", "num_labels", "torch_dtype", "output_attentions", "use_cache"),
     *("attn_implementation", "experts_implementation", "quantization_config", "tokenizer_class", "finetuning_task"),
     *("pad_token_id", "bos_token_id", "eos_token_id", "sep_token_id", "cls_token_id", "mask_token_id"),
+    *("gradient_checkpointing", "max_position_embeddings"),
 }
 
 
-class SplatConfig(PreTrainedConfig):
+class SplatConfig(ShipsCode, PreTrainedConfig):
     """The configuration of every Splat model.
 
     With a `backbone_config` it describes a converted checkpoint: it has the fields of `AttachedOptions`, and reads
@@ -63,13 +68,17 @@ class SplatConfig(PreTrainedConfig):
             )
         if isinstance(backbone_config, dict):
             backbone_config = AutoConfig.for_model(**backbone_config)
-        kind, names = (NativeOptions, _NATIVE) if backbone_config is None else (AttachedOptions, _ATTACHED)
+        kind = _OPTIONS["native" if backbone_config is None else "converted"]
+        names = {field.name for field in dataclasses.fields(kind)}
         options = kind(**{name: kwargs.pop(name) for name in names & kwargs.keys()})
-        if "transformers_version" not in kwargs:  # a saved config may hold whatever a user once set on it
+        # A saved config may hold whatever a user once set on it.
+        if "transformers_version" not in kwargs:  # only: package
             _reject_unknown(kwargs, names, backbone_config)
         kwargs.pop("model_type", None)
         overrides = {}
-        if backbone_config is not None:
+        if backbone_config is None:  # only: native
+            kwargs.setdefault("max_position_embeddings", NATIVE_LENGTH)
+        if backbone_config is not None:  # only: converted
             overrides = {name: kwargs.pop(name) for name in list(kwargs) if _lives_on(backbone_config, name)}
             relabelled = "num_labels" in kwargs or "id2label" in kwargs
             inherited = [name for name in _MIRRORED if not (relabelled and name in ("id2label", "label2id"))]
@@ -85,9 +94,11 @@ class SplatConfig(PreTrainedConfig):
 
     def check(self) -> None:
         """Validate the fields, which `from_pretrained(..., window=32)` and plain assignment can change."""
-        if self.backbone_config is None:
+        if self.backbone_config is None:  # only: native
             NativeOptions.of(self)
-        else:
+            if type(length := self.max_position_embeddings) is not int or length < 1:
+                raise ValueError(f"`max_position_embeddings` is {length!r}. Use a whole number of at least 1.")
+        if self.backbone_config is not None:  # only: converted
             self.attached_options().check_against(self.backbone_config)
             if self.output_attentions:
                 raise ValueError(
@@ -95,15 +106,27 @@ class SplatConfig(PreTrainedConfig):
                     "For those of the softmax layers, load with attn_implementation='eager' and pass it to forward."
                 )
 
-    def attached_options(self) -> AttachedOptions:
-        return AttachedOptions(**{name: getattr(self, name) for name in _ATTACHED})
+    def attached_options(self) -> AttachedOptions:  # only: converted
+        fields = dataclasses.fields(AttachedOptions)
+        return AttachedOptions(**{field.name: getattr(self, field.name) for field in fields})
+
+    @property
+    def splat_kind(self) -> str:
+        """One of "converted" and "native", then one of "decoder" and "encoder". It decides which code is saved."""
+        host = self.backbone_config
+        if host is None:  # only: native
+            return "native decoder" if self.is_causal else "native encoder"
+        two_sided = type(host) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(host, "is_decoder", False)
+        return (
+            "converted encoder" if two_sided or type(host) not in MODEL_FOR_CAUSAL_LM_MAPPING else "converted decoder"
+        )
 
     @property
     def splat_layers(self) -> list[int]:
         """The indices of the layers that hold a splat memory."""
-        if self.backbone_config is None:
-            return [index for index, kind in enumerate(self.layer_types) if kind == "linear_attention"]
-        return [index for index in convertible_layers(self.backbone_config) if index not in self.softmax_layers]
+        if self.backbone_config is not None:  # only: converted
+            return [index for index in convertible_layers(self.backbone_config) if index not in self.softmax_layers]
+        return [index for index, kind in enumerate(self.layer_types) if kind == "linear_attention"]
 
     def __getattr__(self, name: str) -> Any:
         backbone = self.__dict__.get("backbone_config")
@@ -124,9 +147,10 @@ class SplatConfig(PreTrainedConfig):
 
     @property
     def _attn_implementation(self) -> str | None:
-        """A converted model always runs our attention function; a request only picks its softmax layers' kernel."""
-        backbone = self.__dict__.get("backbone_config")
-        return self._attn_implementation_internal if backbone is None else backbone._attn_implementation
+        """The softmax layers' kernel. Only a converted trunk with no head gives the name of our attention function."""
+        if self.__dict__.get("_read_by_host"):  # only: converted
+            return self.backbone_config._attn_implementation
+        return self._attn_implementation_internal
 
     @_attn_implementation.setter
     def _attn_implementation(self, value: str | dict[str, str] | None) -> None:
@@ -149,20 +173,29 @@ class SplatConfig(PreTrainedConfig):
         if self.backbone_config is not None:
             for name in ("_name_or_path", "architectures", "auto_map"):  # these describe the source checkpoint
                 fields["backbone_config"].pop(name, None)
-        fields["auto_map"] = {"AutoConfig": "configuration_config.SplatConfig"} | {
-            auto: f"modeling_public.{name}" for auto, name in AUTO_CLASSES.items()
-        }
+        fields.pop("_read_by_host", None)
+        # Transformers tells checkpoints' classes apart by the files that the config's module imports. Naming the
+        # entry, which imports them all, keeps two folders of one name from sharing a class.
+        classes = {"AutoConfig": "SplatConfig"} | AUTO_CLASSES
+        if self.splat_kind.endswith("encoder"):
+            del classes["AutoModelForCausalLM"]
+        fields["auto_map"] = {auto: f"{ENTRY}.{name}" for auto, name in classes.items()}
         return fields
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """Save config.json together with the code that it names."""
+        write_code(self.code_files(self.splat_kind), save_directory)
+        super().save_pretrained(save_directory, *args, **kwargs)
 
 
 def _lives_on(backbone: PreTrainedConfig, name: str) -> bool:
     """Whether `name` is a setting of the host's own."""
     if name in _OWN or name.startswith("_") or hasattr(PreTrainedConfig, name):
         return False
-    return name.endswith("_token_id") or hasattr(backbone, name)
+    return name.endswith("_token_id") or name == "gradient_checkpointing" or hasattr(backbone, name)
 
 
-def _reject_unknown(kwargs: dict[str, Any], known: frozenset[str], backbone: PreTrainedConfig | None) -> None:
+def _reject_unknown(kwargs: dict[str, Any], known: set[str], backbone: PreTrainedConfig | None) -> None:
     for name in kwargs:
         if not (name in _STOCK or name.startswith("_") or (backbone is not None and hasattr(backbone, name))):
             kind = "a native model" if backbone is None else "a converted model"

@@ -10,25 +10,22 @@ demand, with the same name and these bases:
 """
 
 import functools
-import os
 from typing import Any, ClassVar
 
 import transformers
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 
 from ..configuration.config import AUTO_CLASSES, SplatConfig
-from ..export.code import check_folder, copy_code
-from ..export.hub import SplatHubMixin, keep_private
 from .generation import SplatGenerationMixin
 from .hosts.model import AttachedModelMixin
 from .native.heads import NATIVE_CLASSES
+from .saving import SavingMixin
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
-class SplatPreTrainedModel(SplatHubMixin, PreTrainedModel):
-    """What the public classes share: resolving to a host, and saving a folder that carries its own code."""
+class SplatPreTrainedModel(SavingMixin, PreTrainedModel):
+    """What the public classes share: resolving to a host."""
 
     config_class = SplatConfig
     host_class: ClassVar[type[PreTrainedModel] | None] = None
@@ -49,9 +46,11 @@ class SplatPreTrainedModel(SplatHubMixin, PreTrainedModel):
         public = next(base for base in reversed(cls.__mro__) if base.__name__ in AUTO_CLASSES.values())
         backbone = config.backbone_config
         host: Any
-        if backbone is None:
+        mixins: tuple[type, ...] = ()
+        if backbone is None:  # only: native
             host = NATIVE_CLASSES.get(public.__name__)
-        else:
+        if backbone is not None:  # only: converted
+            mixins = (AttachedModelMixin,)
             auto = next(auto for auto, name in AUTO_CLASSES.items() if name == public.__name__)
             host = getattr(transformers, auto)._model_mapping.get(type(backbone), None)
         if host is None:
@@ -61,7 +60,7 @@ class SplatPreTrainedModel(SplatHubMixin, PreTrainedModel):
         if cls.host_class is host:
             return cls
         stand_in: Any = cls if cls.host_class is None else public
-        return _combine(stand_in, host, backbone is not None)
+        return _combine(stand_in, mixins, host)
 
     @classmethod
     def _from_config(cls, config: SplatConfig, **kwargs: Any) -> "SplatPreTrainedModel":
@@ -82,33 +81,14 @@ class SplatPreTrainedModel(SplatHubMixin, PreTrainedModel):
         resolved = cls.resolve(config)
         return super(SplatPreTrainedModel, resolved).from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        if isinstance(self, AttachedModelMixin):
-            self.check_layers()
-        self._share_host_renames()
-        # Trainer resumes by plain key names, and would silently skip a weight that was saved under a host's older name.
-        kwargs.setdefault("save_original_format", False)
-        writes = args[0] if args else kwargs.get("is_main_process", True)
-        if writes:
-            check_folder(save_directory)
-            copy_code(save_directory)
-        super().save_pretrained(save_directory, *args, **kwargs)
-        if writes:
-            keep_private(save_directory)
-
-    def _upload_modified_files(
-        self, working_dir: str | os.PathLike[str], repo_id: str, *args: Any, **kwargs: Any
-    ) -> Any:
-        # Only files written after the upload was announced count as modified.
-        copy_code(working_dir)
-        return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
-
-    def _share_host_renames(self) -> None:
-        """Some hosts rename keys between file and model, looked up by class name, which all our hosts share."""
-        host = self.config.get_text_config()
-        renames = get_checkpoint_conversion_mapping(self.host_class.__name__)  # type: ignore[union-attr]
-        renames = renames or get_checkpoint_conversion_mapping(host.model_type)
-        register_checkpoint_conversion_mapping(type(self).__name__, renames or [], overwrite=True)
+    @classmethod
+    def prepare_distribute_model(cls, distributed_config: Any, *args: Any, **kwargs: Any) -> Any:
+        asked = (
+            distributed_config if isinstance(distributed_config, dict) else getattr(distributed_config, "__dict__", {})
+        )
+        if asked.get("tp_plan") or any((asked.get(size) or 1) > 1 for size in ("tp_size", "pp_size")):
+            raise ValueError("Splat models have no tensor or pipeline parallelism. Use `device_map`, or FSDP.")
+        return super().prepare_distribute_model(distributed_config, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle cannot find a class made on demand by its name.
@@ -121,10 +101,9 @@ def _blank(public: type[SplatPreTrainedModel], config: SplatConfig) -> SplatPreT
 
 
 @functools.cache
-def _combine(public: Any, host: Any, attached: bool) -> type:
-    bases = (public, AttachedModelMixin, host) if attached else (public, host)
+def _combine(public: Any, mixins: tuple[type, ...], host: Any) -> type:
     members = {"__module__": public.__module__, "__doc__": public.__doc__, "config_class": SplatConfig}
-    return type(public.__name__, bases, members | {"host_class": host})
+    return type(public.__name__, (public, *mixins, host), members | {"host_class": host})
 
 
 class SplatModel(SplatPreTrainedModel):
@@ -135,8 +114,13 @@ class SplatModel(SplatPreTrainedModel):
     torch.Size([1, 3, 64])
     """
 
+    def __setattr__(self, name: str, value: Any) -> None:  # only: converted
+        if name == "config" and value.model_type == "splat" and value.backbone_config is not None:
+            value._read_by_host = True  # the host's own forward pass chooses its mask by this config
+        super().__setattr__(name, value)
 
-class SplatForCausalLM(SplatGenerationMixin, SplatPreTrainedModel, GenerationMixin):
+
+class SplatForCausalLM(SplatGenerationMixin, SplatPreTrainedModel, GenerationMixin):  # only: decoder
     """A decoder with a language-model head, for `generate()` and the text-generation pipeline."""
 
     def _get_name(self) -> str:

@@ -3,16 +3,15 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
+from ..configuration.shipping import write_code
 from ..evaluation.health import measure_health
-from ..export.code import check_folder, copy_code
-from ..export.hub import keep_private
+from ..modeling.saving import ignore_private_files, keep_token_out_of_pickles
 
 logger = logging.getLogger(__name__)
 
@@ -148,17 +147,11 @@ class HealthCallback(TrainerCallback):
 
 
 class HubCallback(TrainerCallback):
-    """Makes each upload of the stock `Trainer` carry the model's code, and leave out `training_args.bin`.
+    """Makes the stock `Trainer`'s uploads during a run, which copy only some files, carry the model's code."""
 
-    A Splat model does both when it saves, but Trainer's uploads during a run copy only some of a checkpoint's files,
-    and a PEFT model saves its adapter alone.
-    """
-
-    def on_push_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not args.should_save:
-            return
-        Path(args.output_dir).mkdir(parents=True, exist_ok=True)
-        keep_private(args.output_dir)
-        if isinstance(model := kwargs["model"], PreTrainedModel) and model.config.model_type == "splat":
-            check_folder(args.output_dir)
-            copy_code(args.output_dir)
+    def on_push_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        keep_token_out_of_pickles()
+        if args.should_save:
+            ignore_private_files(args.output_dir)
+            if isinstance(model, PreTrainedModel) and model.config.model_type == "splat":
+                write_code(model.config.code_files(model.config.splat_kind), args.output_dir)

@@ -1,14 +1,17 @@
 """Publish a model in each supported way to the Hub that HF_ENDPOINT names, and record each one's logits."""
 
 import os
+import runpy
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+from huggingface_hub import hf_hub_download, upload_file
 from peft import LoraConfig, get_peft_model
 from tiny import tiny_converted
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
-from workflow import QUIET, run
+from workflow import QUIET, ROOT, flags, run
 
 from splat_hf.training.callbacks import HubCallback
 
@@ -21,8 +24,13 @@ def record(name, model):
     logits[str(name)] = model.eval()(tokens).logits.detach()
 
 
-def load(name):
-    return AutoModelForCausalLM.from_pretrained(name)
+def load(name, **options):
+    return AutoModelForCausalLM.from_pretrained(name, **options)
+
+
+def edit(repo, name, change):
+    text = change(Path(hf_hub_download(repo, name)).read_text("utf-8"))
+    upload_file(path_or_fileobj=text.encode(), path_in_repo=name, repo_id=repo)
 
 
 model = load(source)
@@ -38,13 +46,23 @@ trainer.push_to_hub()
 record("user/stock", model)
 record(folder / "stock" / "checkpoint-2", model)
 
-publish = {"push_to_hub": True, "hub_token": token, "max_steps": 1, "save_steps": 1}
+# The first commit to each of these fails, and with it the upload of the root's .gitignore.
+publish = {"push_to_hub": True, "hub_token": token, "max_steps": 1, "save_steps": 1, "hub_strategy": "checkpoint"}
 adapted = get_peft_model(load("user/model"), LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
-for name, trained in (("unfinished", model), ("adapter", adapted)):
+for name, trained in (("interrupted", model), ("adapter", adapted)):
     args = TrainingArguments(folder / name, **QUIET, **publish, hub_model_id=f"user/{name}")
-    trainer = Trainer(trained, args, train_dataset=rows, callbacks=[HubCallback()])
+    trainer = Trainer(trained, args, train_dataset=rows)
     trainer.train()
-trainer.push_to_hub()
+    trainer.push_to_hub()
+
+args = TrainingArguments(folder / "unfinished", **QUIET, **publish, hub_model_id="user/unfinished")
+Trainer(model, args, train_dataset=rows, callbacks=[HubCallback()]).train()
+
+for example, options in (("causal_lm", ["--tune", "lora", "--max_length", "32"]), ("with_trl", ["--bf16", "false"])):
+    texts = Path(data).with_name("documents.jsonl")
+    options += flags(**QUIET, **publish, hub_model_id=f"user/{example}", output_dir=folder / example)
+    sys.argv = ["example", "user/model", str(texts), *options]
+    runpy.run_path(str(ROOT / "examples" / f"train_{example}.py"))
 
 tiny_converted("vit", AutoModel, sinks=1).save_pretrained(folder / "vision")
 (folder / "vision" / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')
@@ -58,8 +76,31 @@ for tune in ("full", "lora"):
     record(f"user/{tune}", load(folder / tune))
 
 model = load(folder / "full")
-model.push_to_hub("user/same-weights")
+for name in ("same-weights", "round-trip", "edited-card", "stale", "added-token", "edited-code"):
+    model.push_to_hub(f"user/{name}")
+model.save_pretrained(folder / "full", push_to_hub=True, repo_id="user/own-card")
+load("user/round-trip").push_to_hub("user/round-trip")
+load(folder / "full", window=8).push_to_hub("user/other-window")
+edit("user/edited-card", "README.md", lambda text: text.replace("apache-2.0\n", "mit\n", 1) + "\nMy own words.\n")
+edit("user/edited-code", "splat_modeling_cache.py", lambda text: text + "mine = 1\n")
+with pytest.raises(ValueError, match="overwrite the changes in user/edited-code's splat_modeling_cache"):
+    model.push_to_hub("user/edited-code")
+
 model.get_input_embeddings().weight.data += 1
-model.push_to_hub("user/other-weights")
-model.push_to_hub("user/own-card")
+for name in ("other-weights", "own-card", "filled-card", "licence-only", "edited-card", "licence-only"):
+    model.push_to_hub(f"user/{name}")
+
+model = load("user/same-weights")
+model.push_to_hub("user/tuned-in-place")
+model = load("user/tuned-in-place")
+model.get_input_embeddings().weight.data += 1
+model.push_to_hub("user/tuned-in-place")
+
+tokenizer = AutoTokenizer.from_pretrained(source)
+tokenizer.add_tokens(["<new>"])
+model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+model.push_to_hub("user/resized")
+for part in (model, tokenizer):
+    part.save_pretrained(folder / "resized")
+load(folder / "resized").push_to_hub("user/added-token")
 torch.save(logits, folder / "logits.pt")

@@ -3,21 +3,29 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, ModelCardData
 from loopback_hub import loopback_hub
 from markdown_it import MarkdownIt
 from tiny import run_without_package, tiny_converted
 from workflow import python
 
-from splat_hf.export.card import write_card
+from splat_hf.export.card import STOCK_DESCRIPTION, write_card
 from splat_hf.export.hub import table
 
 TOKEN = "hf_" + "madeup" * 6
+LINK = "https://example.com/licence"
 PUSHED = ("user/model", "user/stock", "user/full", "user/lora")
 
+FAILING = {"user/interrupted", "user/adapter", "user/causal_lm", "user/with_trl"}
+FILLED = ModelCard.from_template(
+    ModelCardData(license="mit"), model_description=STOCK_DESCRIPTION, developers="Someone"
+).content.encode()
+
 LOAD = """
+import os
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 logits = {}
 for name in torch.load("logits.pt"):
@@ -26,6 +34,17 @@ for name in torch.load("logits.pt"):
     assert type(model).__module__.startswith("transformers_modules")
     logits[name] = model(torch.arange(3, 43)[None]).logits.detach()
 torch.save(logits, "loaded.pt")
+
+model = AutoModelForCausalLM.from_pretrained("user/stale", trust_remote_code=True)
+model.push_to_hub("user/same-weights")
+model.get_input_embeddings().weight.data += 1
+model.push_to_hub("user/stale")
+again = AutoModelForCausalLM.from_pretrained("user/stale", trust_remote_code=True)
+torch.testing.assert_close(again.state_dict(), model.state_dict())
+
+publish = {"push_to_hub": True, "hub_model_id": "user/alone", "hub_token": os.environ["HF_TOKEN"]}
+args = TrainingArguments("alone", use_cpu=True, report_to="none", **publish)
+Trainer(get_peft_model(model, LoraConfig(target_modules=["q_proj"])), args).push_to_hub()
 """
 
 
@@ -34,16 +53,22 @@ def hub(files, tmp_path_factory):
     folder, source = tmp_path_factory.mktemp("hub"), tmp_path_factory.mktemp("source")
     for file in files.llama.iterdir():
         (source / file.name).write_bytes(file.read_bytes())
-    (source / "README.md").write_text("---\nbase_model: maker/teacher\nlicense: apache-2.0\n---\n")
+    (source / "README.md").write_text(
+        f"---\nbase_model: maker/teacher\nlicense: apache-2.0\nlicense_link: {LINK}\n---\n"
+    )
     with loopback_hub() as server, pytest.MonkeyPatch.context() as patch:
-        server.repos["user/own-card"] = {"README.md": b"---\nlicense: mit\n---\nMy own words.\n"}
+        server.repos["user/own-card"] = {"README.md": b"---\nlicense: mit\n---\nMy own words.\n", "hub.py": b"mine = 1"}
+        server.repos["user/filled-card"] = {"README.md": FILLED}
+        server.repos["user/licence-only"] = {"README.md": b"---\nlicense: mit\n---\n"}
+        server.fail_once |= FAILING
         environment = {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HUB_CACHE": str(folder / "cache")}
         environment |= {"HF_HOME": str(folder / "home"), "HF_HUB_OFFLINE": "0", "TRANSFORMERS_OFFLINE": "0"}
         for name, value in (environment | {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}).items():
             patch.setenv(name, value)
         python(Path(__file__).with_name("push_everything.py"), source, files.text, folder)
         run_without_package(LOAD, folder)
-    return SimpleNamespace(repos=server.repos, folder=folder)
+    assert not server.fail_once
+    return SimpleNamespace(repos=server.repos, history=server.history, folder=folder)
 
 
 def card(hub, repo):
@@ -59,7 +84,13 @@ def test_every_upload_and_checkpoint_gives_equal_logits_without_the_package(hub)
 @pytest.mark.parametrize("repo", PUSHED)
 def test_an_upload_is_complete_and_holds_no_token_path_or_pickle(hub, repo):
     uploaded = hub.repos[repo]
-    assert {"README.md", "config.json", "model.safetensors", "modeling_public.py", "tokenizer.json"} <= uploaded.keys()
+    assert {
+        "README.md",
+        "config.json",
+        "model.safetensors",
+        "splat_modeling_public.py",
+        "tokenizer.json",
+    } <= uploaded.keys()
     for name, content in uploaded.items():
         assert not name.endswith((".bin", ".pt", ".pth"))
         assert "/" not in name
@@ -71,10 +102,10 @@ def test_the_callback_adds_code_to_an_upload_during_a_run(hub):
     assert {name for name in hub.repos["user/model"] if name.endswith(".py")} < hub.repos["user/unfinished"].keys()
 
 
-def test_the_callback_keeps_the_pickled_token_out_of_an_adapters_upload(hub):
-    assert TOKEN.encode() in (hub.folder / "adapter" / "training_args.bin").read_bytes()
-    assert "adapter_model.safetensors" in hub.repos["user/adapter"]
-    assert not [name for name, content in hub.repos["user/adapter"].items() if TOKEN.encode() in content]
+def test_no_upload_holds_the_token_even_after_a_failed_commit(hub):
+    pickles = {repo for repo, name, _ in hub.history if name.endswith("training_args.bin")}
+    assert pickles >= FAILING | {"user/alone"}
+    assert not [(repo, name) for repo, name, content in hub.history if TOKEN.encode() in content]
 
 
 def test_a_vision_model_is_pushed_with_its_image_processor(hub):
@@ -88,7 +119,7 @@ def test_the_token_is_not_left_in_the_checkpoints_of_a_recipe(hub):
 @pytest.mark.parametrize(("repo", "base"), [("user/full", "user/model"), ("user/lora", "maker/teacher")])
 def test_the_card_names_base_licence_recipe_results_and_limits(hub, repo, base):
     found = card(hub, repo)
-    assert (found.data.base_model, found.data.license) == (base, "apache-2.0")
+    assert (found.data.base_model, found.data.license, found.data["license_link"]) == (base, "apache-2.0", LINK)
     for part in (
         f'from_pretrained("{repo}", trust_remote_code=True)',
         '"max_steps": 2',
@@ -98,18 +129,59 @@ def test_the_card_names_base_licence_recipe_results_and_limits(hub, repo, base):
         assert part in found.text
 
 
-def test_results_travel_only_with_the_weights_that_they_describe(hub):
-    assert "eval_perplexity" in card(hub, "user/same-weights").text
-    assert "eval_perplexity" not in card(hub, "user/other-weights").text
-    assert "My own words." in card(hub, "user/own-card").text
+def test_results_travel_only_with_the_weights_and_config_that_they_describe(hub):
+    for name in ("same-weights", "round-trip"):
+        assert "eval_perplexity" in card(hub, f"user/{name}").text
+        assert f'from_pretrained("user/{name}"' in card(hub, f"user/{name}").text
+    for name in ("other-weights", "other-window", "tuned-in-place", "edited-card", "stale"):
+        assert "eval_perplexity" not in card(hub, f"user/{name}").text
     assert {"mine", "splat-attention"} <= set(card(hub, "user/model").data.tags)
+
+
+@pytest.mark.parametrize("repo", ["user/round-trip", "user/tuned-in-place"])
+def test_a_model_that_is_pushed_back_keeps_its_base(hub, repo):
+    found = card(hub, repo)
+    assert (found.data.base_model, found.data["license_link"]) == ("user/model", LINK)
+    assert "Base model: user/model" in found.text
+
+
+def test_a_push_keeps_what_a_person_wrote(hub):
+    assert hub.repos["user/own-card"]["hub.py"] == b"mine = 1"
+    assert hub.repos["user/edited-code"]["splat_modeling_cache.py"].endswith(b"mine = 1\n")
+    assert card(hub, "user/filled-card").text == ModelCard(FILLED.decode()).text
+    for name in ("own-card", "edited-card"):
+        assert "My own words." in card(hub, f"user/{name}").text
+    for name in ("own-card", "edited-card", "filled-card", "licence-only"):
+        assert card(hub, f"user/{name}").data.license == "mit"
+    assert "## Limits" in card(hub, "user/licence-only").text
+    assert "eval_perplexity" in (hub.folder / "full" / "README.md").read_text()
+
+
+def test_only_a_tokenizer_that_fits_the_weights_is_pushed(hub):
+    assert "tokenizer.json" not in hub.repos["user/resized"]
+    assert b"<new>" in hub.repos["user/added-token"]["tokenizer.json"]
+
+
+@pytest.mark.parametrize(
+    ("family", "softmax_layers", "untrained"), [("llama", [], False), ("llama", [0, 2], True), ("gpt2", [], False)]
+)
+def test_a_card_says_what_is_untrained_and_what_limits_the_length(tmp_path, family, softmax_layers, untrained):
+    model = tiny_converted(family, softmax_layers=softmax_layers)
+    model.config.untrained = untrained
+    model.save_pretrained(tmp_path)
+    write_card(tmp_path, base_model=None, recipe={}, sections={}, model=model)
+    text = (tmp_path / "README.md").read_text()
+    assert ("untrained" in text) == untrained
+    assert ("keep full attention" in text) == ("attention: 0, 2." in text) == bool(softmax_layers)
+    assert ("limits an input to 1,024 tokens" in text) == (family == "gpt2")
 
 
 def test_users_text_stays_text_in_a_card(tmp_path):
     text = "<b>x</b> [a](https://example.com) | _c_ `d`\n```\n# e"
     recipe = {"column": text, "data": tmp_path / "private" / "a.txt", "hub_token": "secret", "note": TOKEN}
     sections = {"Results": table(["label"], [[text], [f"{tmp_path}/private/b.txt"]])}
-    write_card(tmp_path, base_model=str(tmp_path), recipe=recipe, sections=sections, model=tiny_converted())
+    (model := tiny_converted()).save_pretrained(tmp_path)
+    write_card(tmp_path, base_model=str(tmp_path), recipe=recipe, sections=sections, model=model)
     written = (tmp_path / "README.md").read_text()
     page = MarkdownIt().enable("table").render(ModelCard(written).text)
     assert "<td>&lt;b&gt;x&lt;/b&gt; [a](https://example.com) | _c_ `d` ``` # e</td>" in page

@@ -7,8 +7,7 @@ import pickle
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file, save_file
-from tiny import run_without_package, tiny_converted, tiny_host, tokens
+from tiny import liven, tiny_converted, tiny_host, tokens
 from torch.testing import assert_close
 from transformers import (
     AutoConfig,
@@ -20,52 +19,17 @@ from transformers import (
 
 from splat_hf import SplatConfig, SplatForCausalLM, SplatForMaskedLM, convert
 from splat_hf.configuration.config import FORMAT_VERSION
+from splat_hf.modeling.cache import carried_cache
 
 IDS = tokens(2, 30)
-RELOAD = """
-import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM
-
-ids, results = load_file("ids.safetensors")["ids"], {}
-for name in ("llama", "gpt_neox", "marked"):
-    first = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True)
-    first.save_pretrained(name + "-again")
-    second = AutoModelForCausalLM.from_pretrained(name + "-again", trust_remote_code=True)
-    assert type(second).__module__.startswith("transformers_modules")
-    if name == "marked":
-        results |= {key: value.clone() for key, value in second.state_dict().items()}
-        continue
-    results[name + " first"], results[name + " second"] = first(ids).logits, second(ids).logits
-    results[name + " text"] = second.generate(ids, max_new_tokens=8, do_sample=False)
-    results[name + " trunk"] = AutoModel.from_pretrained(name, trust_remote_code=True)(ids).last_hidden_state
-save_file(results, "results.safetensors")
-"""
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     model, folder = tiny_converted(), tmp_path_factory.mktemp("saved")
     model.save_pretrained(folder)
+    assert (model(IDS).logits - tiny_host()(IDS).logits).abs().max() > 0.1  # so equal logits show that splat is on
     return folder, model(IDS).logits.detach()
-
-
-@torch.no_grad()
-def test_without_the_package_a_checkpoint_loads_generates_and_saves_again(tmp_path):
-    models = {"llama": tiny_converted(), "gpt_neox": tiny_converted("gpt_neox"), "marked": tiny_converted()}
-    for marker, parameter in enumerate(models["marked"].parameters()):
-        parameter.fill_(marker + 0.5)
-    for name, model in models.items():
-        model.save_pretrained(tmp_path / name)
-    save_file({"ids": IDS}, tmp_path / "ids.safetensors")
-    run_without_package(RELOAD, tmp_path)
-    expected = dict(models.pop("marked").state_dict())
-    for name, model in models.items():
-        expected[f"{name} first"] = expected[f"{name} second"] = model(IDS).logits
-        expected[f"{name} text"] = model.generate(IDS, max_new_tokens=8, do_sample=False)
-        expected[f"{name} trunk"] = model.base_model(IDS).last_hidden_state
-    assert_close(load_file(tmp_path / "results.safetensors"), expected)
-    assert {file.suffix for file in (tmp_path / "llama-again").glob("[!.]*")} == {".py", ".json", ".safetensors"}
 
 
 def test_another_head_misses_and_ignores_only_the_heads_own_keys(saved):
@@ -151,10 +115,6 @@ def test_converting_leaves_the_source_model_alone():
 
 def test_a_save_that_would_lose_something_is_refused(tmp_path):
     model = tiny_converted()
-    (tmp_path / "modeling_cache.py").write_text("mine = 1")
-    with pytest.raises(ValueError, match=r"overwrite.*cache\.py"):
-        model.save_pretrained(tmp_path)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine = 1"]
     with pytest.raises(ValueError, match="without its splat layers"):
         model.model.save_pretrained(tmp_path / "trunk")
     model.config.window = 16
@@ -208,7 +168,12 @@ def test_a_config_names_an_unknown_option_and_a_missing_head(saved):
 @pytest.mark.parametrize("family", ["granite", "gemma", "starcoder2", "phi"])
 def test_an_unlisted_decoder_on_the_attention_interface_converts(family):
     teacher = tiny_host(family, head_dim=8)
-    assert_close(convert(teacher, softmax_layers=[])(IDS).logits, teacher(IDS).logits, atol=1e-4, rtol=1e-4)
+    model = liven(convert(teacher, window=8, sinks=0, softmax_layers=[]))
+    logits, expected = model(IDS).logits, teacher(IDS).logits
+    assert_close(logits[:, :8], expected[:, :8], atol=1e-4, rtol=1e-4)
+    assert (logits - expected)[:, -1].abs().max() > 1e-2
+    prompt = model(IDS[:, :-1], use_cache=True)
+    assert_close(model(IDS[:, -1:], **carried_cache(prompt)).logits, logits[:, -1:], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,113 @@
+"""How a model saves and pushes itself, with the package or without it."""
+
+import copy
+import hashlib
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+
+from ..configuration.shipping import ShipsCode
+
+# The part of a model card that holds only for one set of weights and one config.
+MEASURED = re.compile(r"<!-- splat-hf: until the end mark, this describes checkpoint (\w+) -->.*?<!-- end -->", re.S)
+
+
+class SavingMixin(ShipsCode):
+    def save_pretrained(
+        self: Any, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        if self.config.backbone_config is not None:  # only: converted
+            self.check_layers()
+        self._share_host_renames()
+        # Trainer resumes by plain key names, and would silently skip a weight that was saved under a host's older name.
+        kwargs.setdefault("save_original_format", False)
+        readme, generation = Path(save_directory, "README.md"), getattr(self, "generation_config", None)
+        card = readme.read_bytes() if kwargs.get("push_to_hub") and readme.is_file() else None
+        if type(generation) is GenerationConfig:
+            self.generation_config = copy.copy(generation)
+            self.generation_config.__class__ = _SavedAsItIs
+        try:
+            super().save_pretrained(save_directory, is_main_process, *args, **kwargs)  # type: ignore[misc]
+        finally:
+            if generation is not None:
+                self.generation_config = generation
+            if card is not None:  # Transformers has put the repository's card in its place
+                readme.write_bytes(card)
+        if is_main_process:
+            ignore_private_files(save_directory)
+
+    def _upload_modified_files(self, folder: Any, *args: Any, **options: Any) -> Any:
+        readme = Path(folder, "README.md")  # the repository's own
+        found = MEASURED.search(text := readme.read_text(encoding="utf-8"))
+        if found and found[1] != fingerprint(folder):
+            readme.write_text(text.replace(found[0], measured("", "none")), encoding="utf-8")
+        return super()._upload_modified_files(folder, *args, **options)
+
+    def _share_host_renames(self: Any) -> None:
+        """Some hosts rename keys between file and model, looked up by class name, which all our hosts share."""
+        renames = get_checkpoint_conversion_mapping(self.host_class.__name__)
+        renames = renames or get_checkpoint_conversion_mapping(self.config.get_text_config().model_type)
+        register_checkpoint_conversion_mapping(type(self).__name__, renames or [], overwrite=True)
+
+    # Trainer calls one of these two before it pickles its arguments, even on a model that peft has wrapped.
+    def train(self, mode: bool = True) -> Any:
+        keep_token_out_of_pickles()
+        return super().train(mode)  # type: ignore[misc]
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        keep_token_out_of_pickles()
+        return super().state_dict(*args, **kwargs)  # type: ignore[misc]
+
+
+class _SavedAsItIs(GenerationConfig):
+    def validate(self, strict: bool = False, **kwargs: Any) -> None:
+        """Settings that load, such as a `temperature` with no `do_sample`, must not fail at the end of a run."""
+
+
+class _Secret(str):
+    """Survives a copy, but is pickled as None."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: Any) -> "_Secret":
+        return self
+
+
+def keep_token_out_of_pickles() -> None:
+    """Trainer pickles its arguments beside the weights and uploads them. Make that pickle leave out `hub_token`."""
+    if module := sys.modules.get("transformers.training_args"):  # importing it is slow, and loads peft
+        module.TrainingArguments.__getstate__ = lambda args: (
+            vars(args) | {"hub_token": args.hub_token and _Secret(args.hub_token)}
+        )
+
+
+def ignore_private_files(folder: str | os.PathLike[str]) -> None:
+    """Trainer's pickle and TensorBoard's logs name local paths. The Hub skips what a root .gitignore lists."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    ignore = Path(folder, ".gitignore")
+    lines = ignore.read_bytes().splitlines() if ignore.is_file() else []
+    if missing := [name for name in (b"training_args.bin", b"*.tfevents.*") if name not in lines]:
+        ignore.write_bytes(b"\n".join([*lines, *missing, b""]))
+    if re.fullmatch(r"checkpoint-\d+", Path(folder).name):  # during a run, Trainer uploads the folder above
+        ignore_private_files(Path(folder).parent)
+
+
+def fingerprint(folder: str | os.PathLike[str]) -> str:
+    """Names the weights and the config that are saved in `folder`."""
+    config = json.loads(Path(folder, "config.json").read_bytes()) | {"transformers_version": None}
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for file in sorted(Path(folder).glob("model*.safetensors")):
+        with file.open("rb") as weights:
+            digest.update(hashlib.file_digest(weights, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def measured(text: str, checkpoint: str) -> str:
+    return f"<!-- splat-hf: until the end mark, this describes checkpoint {checkpoint} -->\n\n{text}\n\n<!-- end -->"

@@ -1,0 +1,70 @@
+"""Settings that a stock model's config or `from_pretrained` takes."""
+
+import copy
+import io
+
+import pytest
+import torch
+from lm_eval.models.utils import resolve_max_length
+from tiny import tiny_converted, tokens
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, TrainingArguments
+
+from splat_hf import SplatConfig
+
+NATIVE = {"vocab_size": 259, "hidden_size": 32, "num_hidden_layers": 2}
+
+
+@pytest.fixture(scope="module", params=["converted", "native"])
+def folder(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    model = (
+        tiny_converted() if request.param == "converted" else AutoModelForCausalLM.from_config(SplatConfig(**NATIVE))
+    )
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("auto", [AutoModel, AutoModelForCausalLM])
+def test_gradient_checkpointing_on_the_config_turns_it_on_and_is_not_saved(folder, auto):
+    config = AutoConfig.from_pretrained(folder)
+    config.gradient_checkpointing = True
+    model = auto.from_pretrained(folder, config=config)
+    assert any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+    assert "gradient_checkpointing" not in model.config.to_json_string()
+
+
+@pytest.mark.parametrize(("asked", "read"), [(None, "sdpa"), ("eager", "eager")])
+def test_the_attention_kernel_reads_back(folder, asked, read):
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation=asked)
+    assert model.config._attn_implementation == read
+    trunk = AutoModel.from_pretrained(folder, config=model.config)
+    ids = tokens(1, 30)
+    assert_close(trunk(ids).last_hidden_state, model.base_model(ids).last_hidden_state)
+    assert "_read_by_host" not in trunk.config.to_json_string()
+
+
+@pytest.mark.parametrize("asked", [{"tp_size": 2}, {"distributed_config": {"tp_size": 2}}])
+def test_tensor_parallelism_is_refused_at_load(folder, asked):
+    with pytest.raises(ValueError, match="no tensor or pipeline parallelism"):
+        AutoModelForCausalLM.from_pretrained(folder, **asked)
+
+
+def test_a_native_config_states_a_length_and_takes_another(tmp_path):
+    assert resolve_max_length(SplatConfig(**NATIVE)) > 1_000_000
+    SplatConfig(**NATIVE, max_position_embeddings=8192).save_pretrained(tmp_path)
+    assert resolve_max_length(AutoConfig.from_pretrained(tmp_path)) == 8192
+    with pytest.raises(ValueError, match="`max_position_embeddings` is 0"):
+        SplatConfig(**NATIVE, max_position_embeddings=0)
+
+
+def test_a_copy_of_the_training_arguments_keeps_the_token_that_their_pickle_loses(tmp_path):
+    tiny_converted().train()
+    args, file = TrainingArguments(tmp_path, hub_token="made-up", use_cpu=True, seed=7), io.BytesIO()
+    for duplicate in (args, copy.copy(args), copy.deepcopy(args)):
+        torch.save(duplicate, file)
+        assert duplicate.hub_token == "made-up"
+    assert b"made-up" not in file.getvalue()
+    torch.save(args, tmp_path / "args.bin")
+    loaded = torch.load(tmp_path / "args.bin", weights_only=False)
+    assert (loaded.hub_token, loaded.seed) == (None, 7)
