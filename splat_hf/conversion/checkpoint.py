@@ -3,11 +3,13 @@
 import dataclasses
 import shutil
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
 from transformers import AutoModelForCausalLM
 
 from ..evaluation.loading import load_config
@@ -17,7 +19,7 @@ from .pipeline import train_conversion, what_to_train
 from .recipe import Recipe
 from .report import Report
 from .report_display import save_report
-from .source import copy_sentence_transformer_files, host_auto_class, load_host, load_preprocessor
+from .source import copy_sentence_transformer_files, host_auto_class, input_versions, load_host, load_preprocessor
 from .workspace import Workspace, check_output
 
 
@@ -41,31 +43,32 @@ def convert_checkpoint(
     # Without this, accelerate does not join the processes of a launch that has no GPU.
     state = PartialState(cpu=not torch.accelerator.is_available())
     settings["processes"] = state.num_processes
-    workspace = Workspace(output, settings)
     preprocessor = load_preprocessor(source, config)
     calibration = open_calibration(data, preprocessor, config, recipe) if data else None
-    state.wait_for_everyone()
-    workspace.folder.mkdir(parents=True, exist_ok=True)
+    workspace = Workspace(output, settings | (input_versions(source, data, output) if state.is_main_process else {}))
 
-    host = load_host(source, config, dtype, device_map)
-    host = host if device_map else host.to(state.device)
-    settings["train"] = what_to_train(host, recipe)
-    report = Report()
-    model = train_conversion(
-        host,
-        lambda attached: calibration or sample_calibration(attached, preprocessor, recipe),
-        recipe,
-        workspace,
-        report.before_distillation if state.is_main_process else None,
-    )
-    state.wait_for_everyone()
-    if not state.is_main_process:
-        return None
-    results = report.finish(model)
-    shutil.rmtree(workspace.staging, ignore_errors=True)
-    model.save_pretrained(workspace.staging)
-    preprocessor.save_pretrained(workspace.staging)
-    copy_sentence_transformer_files(source, workspace.staging)
-    save_report(results, workspace.staging, model, source, settings)
-    workspace.publish()
+    with workspace.claimed() if state.is_main_process else nullcontext() as results:
+        if not broadcast_object_list([results is not None])[0]:  # the other processes wait here for the claim
+            host = load_host(source, config, dtype, device_map)
+            host = host if device_map else host.to(state.device)
+            settings["train"] = what_to_train(host, recipe)
+            report = Report()
+            model = train_conversion(
+                host,
+                lambda attached: calibration or sample_calibration(attached, preprocessor, recipe),
+                recipe,
+                workspace,
+                report.before_distillation if state.is_main_process else None,
+            )
+            state.wait_for_everyone()
+        if not state.is_main_process:
+            return None
+        if results is None:
+            results = report.finish(model)
+            shutil.rmtree(workspace.staging, ignore_errors=True)
+            model.save_pretrained(workspace.staging)
+            preprocessor.save_pretrained(workspace.staging)
+            copy_sentence_transformer_files(source, workspace.staging)
+            save_report(results, workspace.staging, model, source, settings)
+        workspace.publish(results)
     return results

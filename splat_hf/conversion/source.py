@@ -1,18 +1,23 @@
 """Read the checkpoint that is to be converted, and carry its companion files over."""
 
+import hashlib
 import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import dataset_info, is_offline_mode, snapshot_download
 from safetensors.torch import save_file
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from ..configuration.config import AUTO_CLASSES
+from ..evaluation.loading import load_tokenizer
 from .attach import ENCODERS, auto_class
+
+MOST_HASHED_BYTES = 2**32
 
 
 def host_auto_class(config: PreTrainedConfig) -> Any:
@@ -36,16 +41,41 @@ def load_host(source: str, config: PreTrainedConfig, dtype: Any, device_map: Any
 
 def load_preprocessor(source: str, config: PreTrainedConfig) -> Any:
     """The model's tokenizer, or its image processor."""
-    kind = "image processor" if config.model_type == "vit" else "tokenizer"
+    if config.model_type != "vit":
+        return load_tokenizer(source, padding=False)
     try:
-        auto = transformers.AutoImageProcessor if config.model_type == "vit" else AutoTokenizer
-        preprocessor = auto.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise ValueError(f"No {kind} is stored with the model {source!r}. Save one beside it.") from error
-    # Given no files, Transformers builds some tokenizers with an empty vocabulary.
-    if kind == "tokenizer" and len(preprocessor) <= len(preprocessor.all_special_ids) + 1:
-        raise ValueError(f"No {kind} is stored with the model {source!r}. Save one beside it.")
-    return preprocessor
+        return transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"No image processor is stored with the model {source!r}. Save one beside it.") from error
+
+
+def input_versions(source: str, data: Sequence[str], output: Path) -> dict[str, str | None]:
+    """What a conversion reads, so that a resumed one can tell what changed: a commit, or a stamp for each file."""
+    versions: dict[str, str | None] = {}
+    if Path(source).is_dir():
+        versions |= _stamps(Path(source).glob("[!.]*"))
+    else:  # the Hub's cache keeps a file in a folder that is named after its commit
+        versions[source] = Path(cached_file(source, "config.json")).parent.name
+    for name in data:
+        path = Path(name).expanduser()
+        if path.exists():
+            visible = (file for file in path.rglob("*") if "/." not in f"/{file.relative_to(path).as_posix()}")
+            versions |= _stamps([path, *(file for file in visible if output.resolve() not in file.resolve().parents)])
+        else:
+            versions[name] = None if is_offline_mode() else dataset_info(name.partition(":")[0]).sha
+    return {f"version of {name}": version for name, version in versions.items()}
+
+
+def _stamps(paths: Iterable[Path]) -> dict[str, str]:
+    """Digests, which survive a copy to another machine; or sizes and times, where reading all would take too long."""
+    stats = {file: file.stat() for file in sorted(paths) if file.is_file() and file.suffix not in (".log", ".out")}
+    if sum(stat.st_size for stat in stats.values()) > MOST_HASHED_BYTES:
+        return {str(file): f"{stat.st_size} bytes written at {stat.st_mtime}" for file, stat in stats.items()}
+    stamps = {}
+    for file in stats:
+        with file.open("rb") as stream:
+            stamps[str(file)] = hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+    return stamps
 
 
 def copy_sentence_transformer_files(source: str, target: Path) -> None:

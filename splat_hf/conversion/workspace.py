@@ -2,14 +2,20 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 FOLDER = ".partial"
+# The settings and, once the checkpoint is staged, the report. It lies outside the folder so that it can be removed
+# last and in one step: while it exists, the same command finishes the job.
+RECORD = ".partial.json"
 
 
 class Workspace:
@@ -23,39 +29,76 @@ class Workspace:
         self.output, self.folder = output, output / FOLDER
         self.settings = json.loads(json.dumps(settings))
         self.layers, self.staging = self.folder / "layers.safetensors", self.folder / "staging"
-        check_output(output)
-        if self.layers.exists():
-            earlier = json.loads(self._metadata()["settings"])
-            if changed := [name for name, value in self.settings.items() if earlier.get(name) != value]:
+
+    @contextmanager
+    def claimed(self) -> Iterator[Any]:
+        """Keep other conversions out, and clear up after `publish`. The system releases the lock of a killed process.
+
+        Yields the report of an earlier run that was killed while it published, or else None.
+        """
+        check_output(self.output)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.folder / "lock").acquire(blocking=False)
+        except Timeout:
+            raise ValueError(f"Another conversion is writing to {self.output}. Choose another folder.") from None
+        with lock:
+            check_output(self.output)  # another may have finished meanwhile
+            report = _staged_report(self.output)
+            if report is not None or self.layers.exists():
+                self._check_settings()
+            self._record(report)
+            yield report
+        shutil.rmtree(self.folder)
+        (self.output / RECORD).unlink()
+
+    def _check_settings(self) -> None:
+        earlier = _read_record(self.output).get("settings", {})
+        for name in self.settings | earlier:
+            if earlier.get(name) != self.settings.get(name):
                 raise ValueError(
-                    f"{output} holds an unfinished conversion with another {changed[0]} ({earlier.get(changed[0])}). "
-                    f"Repeat its command to resume it, or delete {self.folder} to start again."
+                    f"{self.output} holds an unfinished conversion with another {name} ({earlier.get(name)}, and now "
+                    f"{self.settings.get(name)}). Restore that to resume it, or delete the folder to start again."
                 )
 
-    def _metadata(self) -> dict[str, str]:
-        with safe_open(self.layers, "pt") as file:
-            return file.metadata()
+    def _record(self, report: Any) -> None:
+        draft = self.folder / "record.draft"
+        draft.write_text(json.dumps({"settings": self.settings, "report": report}), encoding="utf-8")
+        draft.replace(self.output / RECORD)
 
-    def restore(self) -> tuple[int, list[int], dict[str, Tensor]] | None:
-        """The number of finished stages, the softmax layers and the splat parameters, if any were saved."""
+    def restore(self) -> tuple[int, Any, dict[str, Tensor]] | None:
+        """What `save` was last given, if it was ever called."""
         if not self.layers.exists():
             return None
-        return *json.loads(self._metadata()["progress"]), load_file(self.layers)  # type: ignore[return-value]
+        with safe_open(self.layers, "pt") as file:
+            stages, options = json.loads(file.metadata()["progress"])
+        return stages, options, load_file(self.layers)
 
-    def save(self, stages: int, softmax_layers: list[int], parameters: dict[str, Tensor]) -> None:
+    def save(self, stages: int, options: Any, tensors: dict[str, Tensor]) -> None:
+        """Keep the number of finished stages, the options that they chose (as JSON) and the tensors they trained."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        metadata = {"settings": json.dumps(self.settings), "progress": json.dumps([stages, softmax_layers])}
         draft = self.layers.with_suffix(".draft")
-        save_file(parameters, draft, metadata)
+        save_file(tensors, draft, {"progress": json.dumps([stages, options])})
         draft.replace(self.layers)
 
-    def publish(self) -> None:
-        """Move the staged checkpoint into place, config.json last."""
-        for file in sorted(self.staging.iterdir(), key=lambda file: file.name == "config.json"):
+    def publish(self, report: Any) -> None:
+        """Move the staged checkpoint, or what is left of it, into place. config.json goes last."""
+        self._record(report)
+        for file in sorted(self.staging.glob("*"), key=lambda file: file.name == "config.json"):
             file.replace(self.output / file.name)
-        shutil.rmtree(self.folder)
+
+
+def _read_record(output: Path) -> dict[str, Any]:
+    return json.loads((output / RECORD).read_bytes()) if (output / RECORD).exists() else {}
+
+
+def _staged_report(output: Path) -> Any:
+    """The report, if a whole checkpoint was staged and is still there."""
+    kept = any((folder / "config.json").exists() for folder in (output / FOLDER / "staging", output))
+    return _read_record(output).get("report") if kept else None
 
 
 def check_output(output: Path) -> None:
-    if output.exists() and (not output.is_dir() or any(file.name != FOLDER for file in output.iterdir())):
+    used = output.is_file() or {file.name for file in output.glob("*")} - {FOLDER, RECORD}
+    if used and _staged_report(output) is None:
         raise ValueError(f"{output} exists and is not an empty folder. Choose another, or empty it.")

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from ..export.hub import HUB_ID, is_local
@@ -19,6 +20,11 @@ def load_config(name: str) -> Any:
         raise FileNotFoundError(f"{name} has no config.json, so it is not a model.{advice}")
     if not path.is_dir() and (is_local(name) or not HUB_ID.fullmatch(name) or ("/" in name and path.parent.is_dir())):
         raise FileNotFoundError(f"No such model folder: {name}.")
+    for file in path.glob("*.safetensors"):
+        try:
+            safe_open(file, "pt")
+        except SafetensorError as error:  # its message does not name the file
+            raise ValueError(f"{file} is damaged or cut short: {error}") from None
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
@@ -30,13 +36,17 @@ def load_config(name: str) -> Any:
         raise ValueError(f"{name} needs its own code: its architecture does not ship with Transformers.") from error
 
 
-def load_tokenizer(name: str) -> Any:
-    """A tokenizer that can pad."""
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    # Given a config but no tokenizer files, Transformers builds a tokenizer that holds special tokens alone.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise FileNotFoundError(f"{name} has no tokenizer. Name one with --tokenizer.")
-    if tokenizer.pad_token is None:
+def load_tokenizer(name: str, padding: bool = True) -> Any:
+    """The tokenizer stored with a model. With `padding`, one that has no pad token pads with its end-of-text token."""
+    missing = f"No tokenizer could be read from {name!r}. Save one there, or name another if there is an option for it."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(missing) from error
+    # Given a config but no tokenizer files, Transformers builds some tokenizers with an empty vocabulary.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise ValueError(missing)
+    if padding and tokenizer.pad_token is None:
         if tokenizer.eos_token is None:
             raise ValueError(f"The tokenizer of {name} has neither a pad nor an end-of-text token.")
         tokenizer.pad_token = tokenizer.eos_token
