@@ -9,7 +9,7 @@ from .failures import explain
 COMMANDS = {
     "convert": "turn a Transformers checkpoint into a splat one",
     "train": "fine-tune or pretrain a model on your data",
-    "eval": "measure perplexity, pass-key recall or task metrics",
+    "eval": "measure perplexity, recall or task metrics",
     "inspect": "show the health of each splat layer",
     "bench": "measure speed and memory beside softmax attention",
     "probe": "check the splat attention report's nine probes",

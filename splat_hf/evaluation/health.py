@@ -18,11 +18,16 @@ MAX_RANK_TOKENS = 2048
 
 @dataclass
 class Health:
-    """`rank` and `loss` describe the model's output, and `layers[index]` the measures of one splat layer."""
+    """`rank` and `loss` describe the model's output, and `layers[index]` the measures of one splat layer.
+
+    A layer with slots also has their number by KV head, and `kept`, bool [B, H, T]: the tokens in them at the end.
+    """
 
     rank: float
     loss: float | None
     layers: dict[int, dict[str, float]]
+    slots: dict[int, list[int]]
+    kept: dict[int, Tensor]
 
     def summary(self) -> dict[str, float]:
         """One number a measure: the worst layer's, except for the share, which is the mean."""
@@ -72,17 +77,20 @@ def merged_anchors(anchors: Tensor) -> float:
 def measure_health(model: nn.Module, batch: Mapping[str, Any]) -> Health:
     """Run `batch` through `model` once, without gradients or dropout."""
     layers: dict[int, dict[str, float]] = {}
+    slots, kept = dict[int, list[int]](), dict[int, Tensor]()
 
     def record(index: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         seen = module.diagnose(*args, **kwargs)
         layers[index] = {"merged_anchors": merged_anchors(seen["anchors"])}
-        # The rest are empty when no token has anything beyond its window.
+        if "kept" in seen:
+            slots[index], kept[index] = list(module.slots), seen["kept"].cpu()
+        # The rest are empty when no token has anything beyond its window and slots.
         if seen["codes"].numel():
             layers[index]["anchor_usage"] = anchor_usage(seen["codes"])
         if "mass" in seen and seen["mass"].numel():
             layers[index]["smallest_mass"] = seen["mass"].min().item()
-        if "share" in seen:
-            layers[index]["splat_share"] = seen["share"].float().mean().item() if seen["share"].numel() else 0.0
+        if "share" in seen and seen["share"].numel():
+            layers[index]["splat_share"] = seen["share"].float().mean().item()
 
     hooks = []
     for name, module in splat_modules(model):
@@ -102,7 +110,7 @@ def measure_health(model: nn.Module, batch: Mapping[str, Any]) -> Health:
     for index, measures in layers.items():
         layers[index] = {"effective_rank": rank(output.hidden_states[index + 1]), **measures}
     loss = output.get("loss")
-    return Health(rank(output.hidden_states[-1]), None if loss is None else loss.item(), layers)
+    return Health(rank(output.hidden_states[-1]), None if loss is None else loss.item(), layers, slots, kept)
 
 
 def _perplexity(weights: Tensor) -> Tensor:

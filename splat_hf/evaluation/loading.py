@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from ..export.hub import HUB_ID, is_local
 from ..modeling.hosts.model import position_limit
+
+MAX_LENGTH = 2**22
 
 
 def load_config(name: str) -> Any:
@@ -20,11 +21,6 @@ def load_config(name: str) -> Any:
         raise FileNotFoundError(f"{name} has no config.json, so it is not a model.{advice}")
     if not path.is_dir() and (is_local(name) or not HUB_ID.fullmatch(name) or ("/" in name and path.parent.is_dir())):
         raise FileNotFoundError(f"No such model folder: {name}.")
-    for file in path.glob("*.safetensors"):
-        try:
-            safe_open(file, "pt")
-        except SafetensorError as error:  # its message does not name the file
-            raise ValueError(f"{file} is damaged or cut short: {error}") from None
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
@@ -53,13 +49,18 @@ def load_tokenizer(name: str, padding: bool = True) -> Any:
     return tokenizer
 
 
-def load_model(auto: Any, name: str, device: str | None = None, dtype: str = "float32") -> Any:
+def load_model(
+    auto: Any, name: str, device: str | None = None, dtype: str = "float32", slots: int | None = None
+) -> Any:
     """A model for measuring, on `device` or else the accelerator if there is one. Every weight must be in the file."""
+    config, budget = load_config(name), {} if slots is None else {"slots": slots}
+    if budget and (getattr(config, "backbone_config", None) is None or is_encoder(config)):
+        raise ValueError(f"--slots is for converted decoders, and {name} is not one.")
     try:
         place = torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True)).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"--device {device} cannot be used: {str(error).splitlines()[0]}") from None
-    model, report = auto.from_pretrained(name, config=load_config(name), dtype=dtype, output_loading_info=True)
+    model, report = auto.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True, **budget)
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise ValueError(f"{name} has no weights for {missing[:3]}, so {auto.__name__} would measure random ones.")
     return model.to(place).eval()
@@ -72,9 +73,14 @@ def checked_length(config: Any, length: int | None, default: int = 512) -> int:
         return min(default, limit or default)
     if limit and length > limit:
         raise ValueError(f"A length of {length} is beyond this model's {limit} learned positions.")
-    if length < 2:
-        raise ValueError(f"A length must be at least 2; got {length}.")
+    if not 2 <= length <= MAX_LENGTH:
+        raise ValueError(f"A length must be at least 2 and at most {MAX_LENGTH:,}; got {length}.")
     return length
+
+
+def check_vocabulary(config: Any, tokens: torch.Tensor) -> None:
+    if tokens.max() >= config.get_text_config().vocab_size:
+        raise ValueError("The tokenizer gives tokens beyond the model's vocabulary. Use the model's own.")
 
 
 def is_encoder(config: Any) -> bool:

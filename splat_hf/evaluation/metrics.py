@@ -7,6 +7,7 @@ import datasets
 import evaluate
 import numpy as np
 import torch
+from scipy import stats
 
 from .perplexity import evaluating
 
@@ -37,15 +38,9 @@ class Regression(evaluate.Metric):
         guess, truth = np.array(predictions), np.array(references)
         return {
             "mse": float(np.mean((guess - truth) ** 2)),
-            "pearson": float(np.corrcoef(guess, truth)[0, 1]),
-            "spearman": float(np.corrcoef(_ranks(guess), _ranks(truth))[0, 1]),
+            "pearson": float(stats.pearsonr(guess, truth).statistic) if len(guess) > 1 else np.nan,
+            "spearman": float(stats.spearmanr(guess, truth).statistic),
         }
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Ties share their mean rank."""
-    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[inverse]
 
 
 def task_metrics(logits: np.ndarray, labels: np.ndarray, extra: Sequence[Any] = ()) -> dict[str, float]:

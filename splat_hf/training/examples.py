@@ -1,7 +1,6 @@
 """Turn rows of text into the examples and batches of each task."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import chain, repeat
 from typing import Any
 
@@ -9,15 +8,13 @@ import datasets
 import torch
 from transformers import DataCollatorForLanguageModeling, DataCollatorWithPadding, default_data_collator
 
+from ..data.labelled import Example
+from ..data.labelled import labelled_examples as labelled_examples
 from ..data.rows import Rows
-from ..data.tokens import batched, causal_pieces, clip, token_pieces
-
-logger = logging.getLogger(__name__)
+from ..data.tokens import batched, causal_pieces, token_pieces
 
 IGNORED = -100
 SHUFFLE_BUFFER = 1000
-
-Example = dict[str, Any]
 
 
 def packed_examples(rows: Rows, tokenizer: Any, length: int, assistant_only: bool = True) -> Iterator[Example]:
@@ -62,28 +59,6 @@ def masked_examples(rows: Rows, tokenizer: Any, length: int) -> Iterator[Example
         for start in range(0, ready, room):
             yield {"input_ids": opening + waiting[start : start + room] + closing}
         waiting = waiting[ready:]
-
-
-def labelled_examples(rows: Rows, tokenizer: Any, length: int, label2id: Mapping[str, int] | None) -> Iterator[Example]:
-    """One example a row. `label2id` is None for regression."""
-    classes = {name.casefold(): index for name, index in (label2id or {}).items()}
-    if not any(name.lstrip("+-").isdigit() for name in classes):  # named classes may also be given by index
-        classes |= {str(index): index for index in classes.values()}
-    full = 0
-    # A tokenizer that puts no mark between two texts would run them together.
-    between = "" if tokenizer.num_special_tokens_to_add(pair=True) else "\n"
-    for batch in batched(rows):
-        texts = [[clip(row[role], tokenizer, length) for role in ("text", "text_pair") if role in row] for row in batch]
-        inputs = [(text + between, *pair) if pair else text for text, *pair in texts]
-        encoded = tokenizer(inputs, truncation=True, max_length=length)
-        for index, row in enumerate(batch):
-            if label2id and row["label"].casefold() not in classes:
-                raise ValueError(f"{rows.source} has the label {row['label']!r}; the model knows {list(label2id)}.")
-            full += len(encoded.input_ids[index]) == length
-            label = classes[row["label"].casefold()] if label2id else row["label"]
-            yield {name: values[index] for name, values in encoded.items()} | {"labels": label}
-    if full:
-        logger.warning("%s: %d row(s) reach max_length %d; text beyond it is cut off.", rows.source, full, length)
 
 
 def build_dataset(examples: Callable[..., Iterator[Example]], *arguments: Any, stream_seed: int | None = None) -> Any:

@@ -1,11 +1,16 @@
 import json
+import os
+import shutil
 
 import pytest
 import torch
-from tiny import tiny_converted, tiny_host, tiny_tokenizer
+from tiny import MASK, tiny_converted, tiny_host, tiny_tokenizer
+from tokenizers.processors import TemplateProcessing
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from splat_hf.cli import main
+from splat_hf.evaluation import scoring
 
 TEXT = "".join(f"line {index} of a plain text\n" for index in range(40))
 COUNTING_METRIC = """
@@ -39,6 +44,12 @@ def folder(tmp_path_factory):
     models["student"].save_pretrained(folder / "bare")
     (folder / "text.txt").write_text(TEXT)
     (folder / "rows.csv").write_text("text,label\na,No\nbb,no\nccc,yes\n")
+    (folder / "more.csv").write_text("text,label\ndddd,no\n")
+    shutil.copytree(folder / "teacher", folder / "cut")
+    os.truncate(folder / "cut" / "model.safetensors", 9000)
+    wider = tiny_tokenizer()
+    wider.add_tokens(["plain"])
+    wider.save_pretrained(folder / "wider")
     (folder / "ones").mkdir()
     (folder / "ones" / "ones.py").write_text(COUNTING_METRIC)
     return folder
@@ -68,10 +79,63 @@ def test_perplexity_by_length_stands_beside_the_teachers(command):
             assert f"{expected:.4g}" in printed
 
 
+def losses(name, windows):
+    logits = AutoModelForCausalLM.from_pretrained(name)(windows).logits
+    return cross_entropy(logits[:, :-1].mT, windows[:, 1:], reduction="none")
+
+
+def test_perplexity_by_position_cuts_the_longest_windows_into_bands(command, folder):
+    line = "eval student --data text.txt --task position --task perplexity --length 8 --length 17 --windows 2 --bands 2"
+    scores, tokens = command(line + " --json")["model"], torch.tensor(tiny_tokenizer()(TEXT).input_ids[:34])
+    first, second = losses("student", tokens.view(2, 17)).view(2, 2, 8).mean((0, 2)).exp().tolist()
+    assert scores["position"] == pytest.approx({"9": first, "17": second}, rel=1e-5)
+    short = torch.cat([losses("student", window[None])[0] for window in tokens.split(8)])  # the last has two tokens
+    assert scores["perplexity"]["8"] == pytest.approx(short.mean().exp().item(), rel=1e-5)
+    assert "tokens 10 to 17" in command(line + " --plot p.svg") and "last position" in (folder / "p.svg").read_text()
+
+
+def test_every_window_opens_as_the_tokenizer_opens_a_text(command, tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.bos_token = "<mask>"
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<mask> $A", special_tokens=[("<mask>", MASK)])
+    tokenizer.save_pretrained(tmp_path)
+    windows = torch.tensor(tokenizer(TEXT).input_ids[:32]).view(2, 16).index_fill(1, torch.tensor(0), MASK)
+    scores = command(f"eval teacher --data text.txt --tokenizer {tmp_path} --length 16 --windows 2 --json")["model"]
+    assert scores["perplexity"]["16"] == pytest.approx(losses("teacher", windows).mean().exp().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("data", ["--data {0}/a.txt --data {0}/b.txt", "--data {0} --split train"])
+def test_every_source_and_file_is_read(command, tmp_path, data):
+    texts = {"a.txt": TEXT, "b.txt": TEXT.upper()}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    windows = torch.tensor([tiny_tokenizer()(text).input_ids[:16] for text in texts.values()])
+    scores = command(f"eval teacher {data.format(tmp_path)} --length 16 --windows 2 --json")["model"]
+    assert scores["perplexity"]["16"] == pytest.approx(losses("teacher", windows).mean().exp().item(), rel=1e-5)
+
+
 def test_recall_covers_each_length_and_depth_and_is_drawn(command, folder):
-    line = "eval student --data text.txt --task recall --lengths 90 100 --depths 0 1 --trials 1 --plot r.svg --json"
-    assert command(line) == {"model": {"recall": {length: {"0.0": 0, "1.0": 0} for length in ("90", "100")}}}
+    line = "eval student --data text.txt --task recall --lengths 110 120 --depths 0 1 --trials 1 --plot r.svg --json"
+    assert command(line) == {"model": {"recall": {length: {"0.0": 0, "1.0": 0} for length in ("110", "120")}}}
     assert "depth of the key" in (folder / "r.svg").read_text()
+
+
+def test_recall_plants_several_keys_of_each_kind_in_a_prompt(command, monkeypatch):
+    prompts = []
+
+    def finds_late_words(model, tokenizer, filler, length, depths, kind, seed):
+        prompts.append((kind, depths, seed))
+        return [kind == "words" and depth > 0.4 for depth in depths]
+
+    monkeypatch.setattr(scoring, "needle_recall", finds_late_words)
+    line = "eval student --data text.txt --task recall --length 99 --depths 0 0.5 --depths 1"
+    line += " --needles words code --keys 2"
+    assert command(line + " --json")["model"] == {
+        "recall_words": {"99": {"0.0": 0, "0.5": 1, "1.0": 1}},
+        "recall_code": {"99": {"0.0": 0, "0.5": 0, "1.0": 0}},
+    }
+    assert prompts[:3] == [("words", [0, 0.5], 0), ("words", [1, 0], 1), ("words", [0.5, 1], 2)] and len(prompts) == 6
+    assert "recall of words at 99 tokens, depth 0.5" in command(line)
 
 
 def test_labels_follow_the_models_own_order_and_a_local_metric_runs(command, monkeypatch, tmp_path):
@@ -79,8 +143,8 @@ def test_labels_follow_the_models_own_order_and_a_local_metric_runs(command, mon
 
     monkeypatch.setattr(evaluate.config, "HF_METRICS_CACHE", tmp_path)
     monkeypatch.setattr(evaluate.config, "HF_EVALUATE_OFFLINE", True)
-    scores = command("eval classifier --data rows.csv --metric ./ones --json")["model"]
-    assert (scores["rows"], scores["ones"]) == (3, 2)
+    scores = command("eval classifier --data rows.csv --data more.csv --metric ./ones --json")["model"]
+    assert (scores["rows"], scores["ones"]) == (4, 3)
 
 
 def test_inspect_shows_and_draws_each_splat_layer(command, folder):
@@ -106,6 +170,19 @@ def test_inspect_shows_and_draws_each_splat_layer(command, folder):
         ("eval student --data text.txt --task recall --windows 1", "--windows does nothing without --task perplexity"),
         ("eval student --data text.txt --label-column x", "--label-column does nothing without --task classification"),
         ("eval student --data text.txt --lengths 8 --device nonsense", "--device nonsense cannot be used"),
+        ("eval cut --data text.txt --length 8", "cut/model.safetensors"),
+        ("eval student --data text.txt --teacher teacher --teacher gpt2", "--teacher is given twice"),
+        ("eval student --data text.txt --seed 0 --seed 1", "--seed is given twice"),
+        ("eval student --data text.txt --lengths 10000000", "at most 4,194,304"),
+        ("eval student --data text.txt --windows 1000000", "At most 134,217,728 tokens"),
+        ("eval student --data text.txt --task recall --trials 1000000000", "--trials must be from 1 to 10,000"),
+        ("eval student --data text.txt --task recall --length 200 --keys 9", "9 key(s) needs at least"),
+        ("eval teacher --data text.txt --length 8 --slots 4", "--slots is for converted decoders"),
+        ("eval student --data text.txt --length 32 --tokenizer wider", "beyond the model's vocabulary"),
+        ("inspect student --data text.txt --tokenizer wider", "beyond the model's vocabulary"),
+        ("inspect student --length 8 --length 9", "--length is given twice"),
+        ("inspect student --length 10000000", "at most 4,194,304"),
+        ("inspect student --head 1,0", "no head 1,0"),
         ("inspect student --split dev", "no effect without --data"),
         ("inspect teacher", "has no splat layers"),
     ],
