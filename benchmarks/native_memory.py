@@ -1,33 +1,31 @@
-"""Peak memory of the causal block without gradients, at 13,107 and 131,072 tokens.
+"""How much a process grows while a native model of the default width reads 100,000 tokens without gradients.
 
-    python benchmarks/native_memory.py
+    python benchmarks/native_memory.py [--packed] [FIELD=JSON ...]
 
-The peak is that of live tensors, input and output included, from the allocations that torch's profiler records.
+The figure is the peak resident size, less the size before the call and the output. It needs Linux.
 """
 
-import itertools
+import argparse
 import json
+import resource
+from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
-from splat_hf import CausalSplatAttention
+from splat_hf import SplatConfig, SplatModel
 
-WIDTH = 512
-
-
-@torch.no_grad()
-def peak_mebibytes(layer, length):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        layer(torch.randn(1, length, WIDTH))
-    events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return max(itertools.accumulate(changes)) / 2**20
-
+LENGTH = 100_000
 
 if __name__ == "__main__":
-    for write_rule in ("add", "delta"):
-        layer = CausalSplatAttention(WIDTH, write_rule=write_rule)
-        short, long = peak_mebibytes(layer, 13_107), peak_mebibytes(layer, 131_072)
-        row = {"short_mib": round(short), "long_mib": round(long), "ratio": round(long / short, 2)}
-        print(json.dumps({"write_rule": write_rule} | row))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--packed", action="store_true", help="padding, and three documents")
+    parser.add_argument("fields", nargs="*", metavar="FIELD=JSON", help="of SplatConfig")
+    args = parser.parse_args()
+    fields = {name: json.loads(value) for name, value in (field.split("=") for field in args.fields)}
+    model, columns = SplatModel(SplatConfig(**{"num_hidden_layers": 2} | fields)).eval(), torch.arange(LENGTH)[None]
+    layout = {"attention_mask": columns >= 5, "position_ids": columns % 40_000} if args.packed else {}
+    before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    with torch.no_grad():
+        output = model(columns % 1000, **layout).last_hidden_state
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"{(peak - before - output.nbytes) / 1e6:.0f} MB beyond the weights and the output")

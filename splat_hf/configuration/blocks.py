@@ -9,38 +9,66 @@ from typing import Any, Self
 _REFERENCE_NAMES = {"M": "num_codebooks", "n_const": "num_codebooks", "K": "num_anchors", "D": "address_dim"} | {
     "tau": "temperature"
 }
+# The most that each size may be, far above real use. A config.json is checked against these before anything is built.
+LIMITS = {
+    "vocab_size": 2**22,
+    "hidden_size": 2**16,
+    **dict.fromkeys(("intermediate_size", "expert_size"), 2**18),
+    **dict.fromkeys(("num_hidden_layers", "num_attention_heads"), 2**10),
+    **dict.fromkeys(("num_codebooks", "num_anchors"), 2**14),
+    **dict.fromkeys(("address_dim", "chunk_size"), 2**12),
+}
+MOST_ANCHORS = 2**17  # in all the codebooks of a layer, whose state and codes grow with their number
+_FRACTIONS = ("dropout", "hidden_dropout", "classifier_dropout", "global_fraction")
+_POSITIVE = ("temperature", "address_temperature", "rope_theta", "window_overlap", "rms_norm_eps", "initializer_range")
+_LEAST = {"min_window_width": 0, "half_life": 0.01}
+_CHOICES = {
+    "normalization": ("agreement", "reader"),
+    "write_rule": ("add", "delta"),
+    "feed_forward": ("dense", "anchored"),
+}
+_FLAGS = (
+    *("train_codebooks", "address_frame", "address_offset", "head_gates", "bias", "rotary", "learn_rotary"),
+    *("train_windows", "learned_decay", "token_shift", "is_causal", "tie_word_embeddings"),
+)
 
 
-def require_count(options: object, *names: str) -> None:
-    for name in names:
-        value = getattr(options, name)
-        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-            raise ValueError(f"{name}={value!r} is not allowed. Use a whole number of at least 1.")
+def check_option(name: str, value: Any) -> None:
+    """Refuse a value that the option of this name cannot take, in whichever layer or config it stands."""
+    number = value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
+    if name in LIMITS or name == "layer_index":
+        least, most = (1, LIMITS[name]) if name in LIMITS else (0, LIMITS["num_hidden_layers"] - 1)
+        allowed, wanted = (
+            isinstance(number, int) and least <= number <= most,
+            f"a whole number from {least} to {most:,}",
+        )
+    elif name in _FRACTIONS:
+        allowed, wanted = 0 <= number <= 1, "a number from 0 to 1"
+    elif name in _POSITIVE:
+        allowed, wanted = 0 < number < math.inf, "a number above 0"
+    elif name in _LEAST:
+        allowed, wanted = _LEAST[name] <= number < math.inf, f"a number of at least {_LEAST[name]}"
+    elif name in _CHOICES:
+        allowed, wanted = value in _CHOICES[name], f"one of: {', '.join(_CHOICES[name])}"
+    else:
+        allowed, wanted = name not in _FLAGS or isinstance(value, bool), "True or False"
+    if not allowed:
+        raise ValueError(f"{name}={value!r} is not allowed. Use {wanted}.")
 
 
-def require_positive(options: object, *names: str) -> None:
-    for name in names:
-        value = getattr(options, name)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise ValueError(f"{name}={value!r} is not allowed. Use a number above 0.")
+def check_fields(options: Any) -> None:
+    """Check every field of a dataclass, except those left at a default of None."""
+    for field in dataclasses.fields(options):
+        if (value := getattr(options, field.name)) is not None or field.default is not None:
+            check_option(field.name, value)
 
 
-def require_fraction(options: object, *names: str) -> None:
-    for name in names:
-        value = getattr(options, name)
-        if not isinstance(value, int | float) or not 0 <= value <= 1:
-            raise ValueError(f"{name}={value!r} is not allowed. Use a number from 0 to 1.")
-
-
-def require_flag(options: object, *names: str) -> None:
-    for name in names:
-        if not isinstance(value := getattr(options, name), bool):
-            raise ValueError(f"{name}={value!r} is not allowed. Use True or False.")
-
-
-def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name}={value!r} is unknown. Use one of: {', '.join(choices)}.")
+def check_heads(hidden_size: int, num_attention_heads: int) -> None:
+    if hidden_size % (2 * num_attention_heads):
+        raise ValueError(
+            f"hidden_size={hidden_size} over num_attention_heads={num_attention_heads} is not an even number, "
+            "which rotary heads need. Make hidden_size a multiple of twice num_attention_heads."
+        )
 
 
 def settle(options: object, applies: bool, condition: str, **defaults: Any) -> None:
@@ -70,11 +98,12 @@ class _BlockOptions:
                 raise ValueError(f"Unknown option {name!r}. {cure}.")
         return cls(hidden_size, **keywords)
 
-    def __post_init__(self) -> None:
-        require_count(self, "hidden_size")
-        require_positive(self, "temperature")
-        require_flag(self, "train_codebooks")
-        require_fraction(self, "dropout")
+    def _check_anchors(self: Any) -> None:
+        if self.num_codebooks * self.num_anchors > MOST_ANCHORS:
+            raise ValueError(
+                f"num_codebooks={self.num_codebooks} × num_anchors={self.num_anchors} is not allowed. "
+                f"Use at most {MOST_ANCHORS:,} anchors in all."
+            )
 
 
 @dataclass
@@ -116,24 +145,13 @@ class BidirectionalOptions(_BlockOptions):
     train_windows: Any = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require_count(self, "num_codebooks", "num_anchors")
-        require_flag(self, "address_frame", "address_offset", "head_gates", "bias", "rotary")
-        require_choice("normalization", self.normalization, ("agreement", "reader"))
+        check_fields(self)
+        self._check_anchors()
         settle(self, self.rotary, "rotary=True", rope_theta=10000.0, learn_rotary=False)
         windows = {"window_overlap": 1.5, "min_window_width": 0.0, "global_fraction": 0.0, "train_windows": False}
         settle(self, not self.rotary, "rotary=False", **windows)
-        if self.rotary:
-            require_positive(self, "rope_theta")
-            require_flag(self, "learn_rotary")
-            if self.hidden_size % 2:
-                raise ValueError(f"hidden_size={self.hidden_size} is odd. Use an even one, or rotary=False.")
-            return
-        require_positive(self, "window_overlap")
-        require_fraction(self, "global_fraction")
-        require_flag(self, "train_windows")
-        if self.min_window_width != 0:
-            require_positive(self, "min_window_width")
+        if self.rotary and self.hidden_size % 2:
+            raise ValueError(f"hidden_size={self.hidden_size} is odd. Use an even one, or rotary=False.")
         if self.train_windows and self.global_codebooks == self.num_codebooks:
             raise ValueError(
                 "train_windows has no effect when global_fraction leaves no window. Lower global_fraction."
@@ -169,18 +187,11 @@ class CausalOptions(_BlockOptions):
     chunk_size: int = 128
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.address_dim is None:
-            self.address_dim = min(max(self.hidden_size // 4, 8), 128)
-        require_count(self, "num_codebooks", "address_dim", "chunk_size")
-        if self.num_anchors is None:
-            self.num_anchors = min(self.address_dim, 64)
-        require_count(self, "num_anchors")
-        require_flag(self, "learned_decay", "token_shift")
-        require_choice("write_rule", self.write_rule, ("add", "delta"))
+        check_fields(self)
+        self.address_dim = self.address_dim or min(max(self.hidden_size // 4, 8), 128)
+        self.num_anchors = self.num_anchors or min(self.address_dim, 64)
+        self._check_anchors()
         settle(self, self.learned_decay, "learned_decay=True", half_life=64.0)
-        if self.learned_decay:
-            require_positive(self, "half_life")
         if self.num_anchors > 2 * self.address_dim:
             warnings.warn(
                 f"num_anchors={self.num_anchors} exceeds 2 × address_dim={self.address_dim}, so anchors will crowd "

@@ -4,16 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from .blocks import (
-    BidirectionalOptions,
-    CausalOptions,
-    require_choice,
-    require_count,
-    require_flag,
-    require_fraction,
-    require_positive,
-    settle,
-)
+from .blocks import BidirectionalOptions, CausalOptions, check_fields, check_heads, check_option, settle
 
 LAYER_TYPES = ("linear_attention", "full_attention", "deltaformer_attention")
 # Successive causal splat layers start at these half-lives, in tokens, so that a trunk begins with several time scales.
@@ -87,13 +78,16 @@ class NativeOptions:
         return cls(**{field.name: getattr(config, field.name) for field in dataclasses.fields(cls)})
 
     def __post_init__(self) -> None:
-        require_count(self, "vocab_size", "hidden_size")
-        require_flag(self, "is_causal", "tie_word_embeddings")
-        require_fraction(self, "hidden_dropout")
-        require_positive(self, "rms_norm_eps", "initializer_range")
+        check_fields(self)
         self._settle_layers()
-        self._settle_feed_forward()
-        self._settle_heads()
+        self.intermediate_size = self.intermediate_size or 3 * self.hidden_size
+        expert_size = max(self.intermediate_size // 4, 1)
+        settle(self, self.feed_forward == "anchored", 'feed_forward="anchored"', expert_size=expert_size)
+        self.num_attention_heads = self.num_attention_heads or max(self.hidden_size // 64, 1)
+        if has_heads := "full_attention" in self.layer_types:
+            check_heads(self.hidden_size, self.num_attention_heads)
+        rotates = has_heads or (not self.is_causal and self.rotary is not False)
+        settle(self, rotates, "a rotary layer", rope_theta=10000.0)
         self._settle_splat()
 
     def _settle_layers(self) -> None:
@@ -101,7 +95,7 @@ class NativeOptions:
             raise ValueError(f"layer_types={self.layer_types!r} is not a list. Give one entry per layer.")
         if self.num_hidden_layers is None:
             self.num_hidden_layers = 8 if self.layer_types is None else len(self.layer_types)
-        require_count(self, "num_hidden_layers")
+            check_option("num_hidden_layers", self.num_hidden_layers)
         if self.layer_types is None:
             self.layer_types = ["linear_attention"] * self.num_hidden_layers
         self.layer_types = list(self.layer_types)
@@ -111,7 +105,8 @@ class NativeOptions:
                 "Give one entry per layer."
             )
         for index, kind in enumerate(self.layer_types):
-            require_choice(f"layer_types[{index}]", kind, LAYER_TYPES)
+            if kind not in LAYER_TYPES:
+                raise ValueError(f"layer_types[{index}]={kind!r} is unknown. Use one of: {', '.join(LAYER_TYPES)}.")
         self._settle_deltaformer()
 
     def _settle_deltaformer(self) -> None:
@@ -134,31 +129,6 @@ class NativeOptions:
         for index in chosen:
             self.layer_types[index] = "full_attention"
 
-    def _settle_feed_forward(self) -> None:
-        if self.intermediate_size is None:
-            self.intermediate_size = 3 * self.hidden_size
-        require_count(self, "intermediate_size")
-        require_choice("feed_forward", self.feed_forward, ("dense", "anchored"))
-        anchored = self.feed_forward == "anchored"
-        settle(self, anchored, 'feed_forward="anchored"', expert_size=max(self.intermediate_size // 4, 1))
-        if anchored:
-            require_count(self, "expert_size")
-
-    def _settle_heads(self) -> None:
-        if self.num_attention_heads is None:
-            self.num_attention_heads = max(self.hidden_size // 64, 1)
-        require_count(self, "num_attention_heads")
-        has_heads = set(self.layer_types) != {"linear_attention"}
-        if has_heads and self.hidden_size % (2 * self.num_attention_heads):
-            raise ValueError(
-                f"hidden_size={self.hidden_size} over num_attention_heads={self.num_attention_heads} is not an even "
-                "number, which rotary heads need. Make hidden_size a multiple of twice num_attention_heads."
-            )
-        rotates = has_heads or (not self.is_causal and self.rotary is not False)
-        settle(self, rotates, "a rotary layer", rope_theta=10000.0)
-        if rotates:
-            require_positive(self, "rope_theta")
-
     def _settle_splat(self) -> None:
         has_splat = "linear_attention" in self.layer_types
         needed = '"linear_attention" in layer_types'
@@ -166,8 +136,6 @@ class NativeOptions:
         settle(self, has_splat, needed, **dict.fromkeys(_SHARED + _CAUSAL + _BIDIRECTIONAL))
         if not has_splat:
             return
-        require_positive(self, "address_temperature")
-        require_flag(self, "token_shift")
         settle(self, self.is_causal, "is_causal=True", **dict.fromkeys(_CAUSAL) | {"learned_decay": True})
         settle(self, not self.is_causal, "is_causal=False", **dict.fromkeys(_BIDIRECTIONAL))
         if self.is_causal and self.rope_theta is None and not (self.learned_decay or self.token_shift):

@@ -16,6 +16,7 @@ from torch import Tensor
 from .position import document_starts, live_tokens
 from .precision import cast, matmul_dtype, no_autocast, state_dtype
 
+LARGEST_CHUNK = 4096  # memory is the chunk size times the length
 _NOTHING = -1e30  # the log-sum-exp of a row with no key before it
 
 
@@ -144,7 +145,7 @@ def deltaformer_attention(
         q, k, v: [batch, length, heads, head_dim].
         beta: [batch, length, heads], how much each token erases. Defaults to ones.
         attention_mask: [batch, length], 1 for a live token. The output is zero at the others.
-        position_ids: [batch, length]. A packed document starts at each 0. Nothing is rotated here.
+        position_ids: [batch, length]. A packed document starts wherever they do not follow on. Nothing is rotated.
         chunk_size: tokens solved together. It changes speed and memory, not the result.
 
     >>> deltaformer_attention(*torch.randn(3, 1, 10, 2, 8)).shape
@@ -156,8 +157,8 @@ def deltaformer_attention(
     beta = q.new_ones(q.shape[:3]) if beta is None else beta
     if beta.shape != q.shape[:3]:
         raise ValueError(f"beta must be [batch, length, heads] = {tuple(q.shape[:3])}, but is {tuple(beta.shape)}.")
-    if chunk_size < 1:
-        raise ValueError(f"chunk_size={chunk_size} is not allowed. Use a whole number of at least 1.")
+    if not 1 <= chunk_size <= LARGEST_CHUNK:
+        raise ValueError(f"chunk_size={chunk_size} is not allowed. Use a whole number from 1 to {LARGEST_CHUNK:,}.")
     live = live_tokens(attention_mask, q)
     starts = document_starts(position_ids, live, q)
     documents = None if starts is None else starts.cumsum(dim=1)

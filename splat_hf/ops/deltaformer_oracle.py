@@ -24,11 +24,13 @@ def naive_deltaformer_attention(
     output = torch.zeros_like(v)
     for row in range(q.shape[0]):
         memory: list[tuple[Tensor, Tensor]] = []
+        last = 0
         for token in range(q.shape[1]):
             if attention_mask is not None and not attention_mask[row, token]:
                 continue
-            if position_ids is not None and position_ids[row, token] == 0:
+            if position_ids is not None and not 0 < position_ids[row, token] - position_ids[row, last] <= token - last:
                 memory = []
+            last = token
             strength = 1.0 if beta is None else beta[row, token, :, None]
             erased = strength * attend(q[row, token], memory) if memory else 0.0
             memory.append((k[row, token], v[row, token] - erased))

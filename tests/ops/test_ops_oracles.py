@@ -149,7 +149,7 @@ def test_deltaformer_equals_the_recurrence(seed):
         *(leaf(2, length, 2, width) for width in (4, 4, 3)),
         choose([None, leaf(2, length, 2, make=torch.rand)]),
         attention_mask=choose([None, live]),
-        position_ids=choose([None, torch.arange(length).expand(2, -1) % 6]),
+        position_ids=choose([None, torch.arange(length).expand(2, -1) % 6 + choose([0, 2])]),
         chunk_size=choose([1, 4, 64]),
     )
 

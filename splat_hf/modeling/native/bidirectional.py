@@ -5,7 +5,7 @@
 Shapes: B batch, T tokens, W hidden size, M codebooks, K anchors, F cells (K × the codebooks of one group).
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,11 @@ MASS_FLOOR = 1e-9
 GROUP_CELLS = 1024
 # A learned rotation turns the whole address once per codebook, so it takes fewer codebooks at a time.
 ROTATED_GROUP = 8
+# Without gradients, addresses and codes of more numbers than this are made again for the read, rather than kept.
+MOST_KEPT = 2**25
+
+_Read = tuple[Tensor, Tensor]  # a numerator and a mass
+_Coded = tuple[Tensor, Tensor, Tensor]  # a span's rows, its code, and the code's absolute values
 
 
 class IdentityFrame(nn.Linear):
@@ -42,10 +47,13 @@ class _Span(NamedTuple):
     """A run of tokens. Every field is [B or 1, tokens, ...]."""
 
     x: Tensor
-    address: Tensor  # unit vectors, already turned unless the rotation is learned
     positions: Tensor
     lengths: Tensor  # the live tokens of each token's document
     live: Tensor | None
+    starts: Any
+    ends: Any  # true where the next token starts a document
+    address: Any = None  # unit vectors, already turned unless the rotation is learned
+    rows: Any = None  # what the tokens write: themselves, or their values
 
 
 class SplatAttention(CodebookLayer):
@@ -94,41 +102,49 @@ class SplatAttention(CodebookLayer):
     def forward(self, x: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None) -> Tensor:
         """Attend over x [B, T, W]. `attention_mask` [B, T] marks the live tokens with 1.
 
-        Positions count live tokens, unless `position_ids` [B, T] gives them. A packed document starts at each 0.
+        Positions count live tokens, unless `position_ids` [B, T] gives them. A packed document starts wherever they
+        do not follow on.
         """
-        spans, starts = self._locate(x, attention_mask, position_ids)
-        outputs = []
-        for numerator, mass in self._read(spans, starts):
-            output = cast(divide_by_mass(numerator, mass, MASS_FLOOR), autocast_dtype(x))
-            outputs.append(output if self.output_bias is None else output + cast(self.output_bias, output.dtype))
-        return self.dropout(join_tokens(outputs))
+        outputs = (self._output(*read, x) for read in self._read(self._locate(x, attention_mask, position_ids)))
+        return self.dropout(join_tokens(outputs, x.shape[1]))
 
-    def _locate(
-        self, x: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None
-    ) -> tuple[list[_Span], Tensor | None]:
-        """Cut x into spans that fit a cache, and address them. Packed rows stay whole."""
+    def _output(self, numerator: Tensor, mass: Tensor, x: Tensor) -> Tensor:
+        output = cast(divide_by_mass(numerator, mass, MASS_FLOOR), autocast_dtype(x))
+        return output if self.output_bias is None else output + cast(self.output_bias, output.dtype)
+
+    def _locate(self, x: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> list[_Span]:
+        """Cut x into spans that fit a cache."""
         check_input(x, self.options.hidden_size)
-        (batch, length, width), wide = x.shape, state_dtype(x)
+        (batch, length, _), wide = x.shape, state_dtype(x)
         live = live_tokens(attention_mask, x)
         starts = document_starts(position_ids, live, x)
         counts = x.new_ones(1, length, dtype=torch.long) if live is None else live.long()
         positions = (counts.cumsum(dim=1) - 1).clamp_min(0) if position_ids is None else position_ids
-        lengths = counts.sum(dim=1, keepdim=True).expand(-1, length)
+        lengths, ends = counts.sum(dim=1, keepdim=True).expand(-1, length), None
         if starts is not None:
-            lengths = _document_sums(counts.expand(batch, -1).unsqueeze(-1), starts).squeeze(-1)
-        cells = min(self.options.num_codebooks * self.options.num_anchors, GROUP_CELLS)
-        size = span_length(x, batch * max(width, cells), 128) if starts is None else length
-        columns = (x, positions.to(wide), lengths.clamp_min(1).to(wide), live)
-        spans = []
-        for tokens, places, totals, flags in zip(*(split_tokens(t, size, length) for t in columns), strict=True):
-            tokens = zero_padding(tokens, flags)
-            address = cast(tokens if self.address_proj is None else self.address_proj(tokens), wide)
-            if self.offset is not None:  # in units of the address's RMS, so padding stays zero and scale is irrelevant
-                address = address.addcmul(address.norm(dim=-1, keepdim=True), cast(self.offset, wide) * width**-0.5)
-            if self.options.rotary and self.phase is None:
-                address = rotate(address, places.unsqueeze(-1) * self._frequencies(address))
-            spans.append(_Span(tokens, unit_vectors(address), places, totals, flags))
-        return spans, starts
+            documents, ends = starts.cumsum(dim=1), starts.roll(-1, dims=1)
+            sums = counts.new_zeros(batch, length + 1).scatter_add(1, documents, counts.expand(batch, -1))
+            lengths = sums.gather(1, documents)
+        columns = (x, positions.to(wide), lengths.clamp_min(1).to(wide), live, starts, ends)
+        return [_Span(*span) for span in split_tokens(span_length(x, batch * self._widest(), 128), *columns)]
+
+    def _widest(self) -> int:
+        """The numbers in a token's address or in one group's code, whichever are more."""
+        return max(self.options.hidden_size, min(self.options.num_codebooks * self.options.num_anchors, GROUP_CELLS))
+
+    def _addressed(self, span: _Span, by_token: bool) -> _Span:
+        """The span with its `address` and `rows`."""
+        if span.address is not None:
+            return span
+        tokens, wide = zero_padding(span.x, span.live), state_dtype(span.x)
+        address = cast(tokens if self.address_proj is None else self.address_proj(tokens), wide)
+        if self.offset is not None:  # in units of the address's RMS, so padding stays zero and scale is irrelevant
+            offset = cast(self.offset, wide) * self.options.hidden_size**-0.5
+            address = address.addcmul(address.norm(dim=-1, keepdim=True), offset)
+        if self.options.rotary and self.phase is None:
+            address = rotate(address, span.positions.unsqueeze(-1) * self._frequencies(address))
+        rows = cast(self._values(tokens) if by_token else tokens, matmul_dtype(tokens))
+        return span._replace(address=unit_vectors(address), rows=rows)
 
     def _frequencies(self, address: Tensor) -> Tensor:
         return rotary_frequencies(address.shape[-1], self.options.rope_theta, address.device, address.dtype)
@@ -180,86 +196,89 @@ class SplatAttention(CodebookLayer):
             values = values + cast(self.value_bias if weights is None else weights * self.value_bias, values.dtype)
         return self.o_proj(values)
 
-    def _read(self, spans: list[_Span], starts: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+    def _read(self, spans: list[_Span]) -> Iterator[_Read]:
         """Each span's numerator [B, T, W] and mass [B, T], summed over all codebooks."""
-        cells = self.options.num_codebooks * self.options.num_anchors
+        length, cells = sum(span.x.shape[1] for span in spans), self.options.num_codebooks * self.options.num_anchors
         # Writing is linear, so the projections can act on the tokens or on the cells, whichever are fewer.
-        by_token = starts is not None or sum(span.x.shape[1] for span in spans) <= cells
-        values = [self._values(span.x) for span in spans] if by_token else None
+        by_token = spans[0].starts is not None or length <= cells
+        if torch.is_grad_enabled() or len(spans[0].x) * length * self._widest() <= MOST_KEPT:
+            spans = [self._addressed(span, by_token) for span in spans]
         groups = self._groups()
-        totals: list[Tensor] = []
+        totals: dict[int, _Read] = {}
         for group in groups:
             if len(groups) > 1 and torch.is_grad_enabled():
-                parts = checkpoint(self._read_group, spans, values, starts, group, use_reentrant=False)
+                parts = checkpoint(lambda g: list(self._read_group(spans, g, by_token)), group, use_reentrant=False)
             else:
-                parts = self._read_group(spans, values, starts, group)
-            totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
-        return list(zip(totals[::2], totals[1::2], strict=True))
+                parts = self._read_group(spans, group, by_token)
+            for index, (numerator, mass) in parts:
+                if index in totals:
+                    numerator, mass = numerator + totals[index][0], mass + totals[index][1]
+                totals[index] = numerator, mass
+        return (totals.pop(index) for index in range(len(spans)))
 
-    def _read_group(
-        self, spans: list[_Span], values: list[Tensor] | None, starts: Tensor | None, group: slice
-    ) -> list[Tensor]:
-        """One group's numerator and mass for each span, alternating. Sums over tokens are divided by their count."""
-        x = spans[0].x
-        dtype, wide, count = matmul_dtype(x), state_dtype(x), spans[0].lengths[:, :1, None]
-        anchors = self._group_anchors(group, x)
-        rows = values or [span.x for span in spans]
-        with no_autocast(x):
-            codes = [self._code(span, anchors, group) for span in spans]
-            sizes = [cast(code.abs(), wide) for code in codes]
-        if starts is not None:
-            numerator = _read_documents(codes[0], cast(rows[0], dtype), starts) / spans[0].lengths.unsqueeze(-1)
-            usage = _document_sums(sizes[0], starts) / spans[0].lengths.unsqueeze(-1)
-            return [numerator, self._mass(sizes[0], usage, spans[0].lengths)]
-        with no_autocast(x):
-            cells = (
-                _total(cast(code.mT @ cast(row, dtype), wide) for code, row in zip(codes, rows, strict=True)) / count
-            )
-        if values is None:
-            weights = _total(code.sum(dim=1, dtype=wide).unsqueeze(-1) for code in codes) / count
-            cells = self._values(cast(cells, x.dtype), weights)
-        usage = _total(size.sum(dim=1, keepdim=True) for size in sizes) / count
-        parts: list[Tensor] = []
-        with no_autocast(x):
-            for span, code, size in zip(spans, codes, sizes, strict=True):
-                parts += [cast(code @ cast(cells, dtype), wide), self._mass(size, usage, span.lengths)]
-        return parts
+    def _read_group(self, spans: list[_Span], group: slice, by_token: bool) -> Iterator[tuple[int, _Read]]:
+        """One group's parts of the reads, each with the index of its span."""
+        anchors = self._group_anchors(group, spans[0].x)
 
-    def _mass(self, sizes: Tensor, usage: Tensor, lengths: Tensor) -> Tensor:
-        """The denominator over the token count, from |w_i| and the mean of |w_j|."""
-        if self.options.normalization == "reader":
-            return sizes.sum(dim=-1) / lengths
-        return (sizes * usage).sum(dim=-1)
+        def coded(index: int) -> _Coded:
+            span = self._addressed(spans[index], by_token)
+            with no_autocast(span.x):
+                code = self._code(span, anchors, group)
+            return span.rows, code, cast(code.abs(), state_dtype(code))
+
+        kept = [] if spans[0].address is None else [coded(index) for index in range(len(spans))]
+        lookup = (lambda index: kept[index]) if kept else coded
+        return (
+            self._read_rows(spans, lookup, by_token) if spans[0].starts is None else self._read_documents(spans, lookup)
+        )
+
+    def _read_rows(
+        self, spans: list[_Span], coded: Callable[[int], _Coded], by_token: bool
+    ) -> Iterator[tuple[int, _Read]]:
+        """When each row is one document: write all spans, then read each. Sums are divided by the token count."""
+        x, count = spans[0].x, spans[0].lengths[:, :1, None]
+        cells = weights = usage = torch.zeros_like(count)
+        for index in range(len(spans)):
+            rows, code, sizes = coded(index)
+            with no_autocast(x):
+                cells = cells + code.mT @ rows
+            weights, usage = weights + code.sum(dim=1, dtype=count.dtype)[..., None], usage + sizes.sum(1, keepdim=True)
+        cells = cells / count if by_token else self._values(cast(cells / count, x.dtype), weights / count)
+        for index, span in enumerate(spans):
+            _, code, sizes = coded(index)
+            with no_autocast(x):
+                numerator = cast(code @ cast(cells, code.dtype), count.dtype)
+            yield index, (numerator, self._mass(sizes, (sizes * usage).sum(dim=-1)) / span.lengths)
+
+    def _read_documents(self, spans: list[_Span], coded: Callable[[int], _Coded]) -> Iterator[tuple[int, _Read]]:
+        """Within packed documents: a scan each way, of which each counts half of a token's own write."""
+        for backwards in (False, True):
+            memory = usage = None
+            for index in range(len(spans))[:: -1 if backwards else 1]:
+                span = spans[index]
+                rows, code, sizes = ((x.flip(1) if backwards else x).unsqueeze(1) for x in coded(index))
+                starts = span.ends.flip(1) if backwards else span.starts
+                numerator, _, memory = causal_scan(code, code, rows, starts=starts, state=memory)
+                with no_autocast(sizes):
+                    _, agreement, usage = causal_scan(sizes, sizes, sizes[..., :0], starts=starts, state=usage)
+                own = sizes.square().sum(dim=-1) / 2
+                read = numerator - own.unsqueeze(-1) * rows, self._mass(sizes / 2, agreement - own)
+                numerator, mass = (x[:, 0].flip(1) if backwards else x[:, 0] for x in read)
+                yield index, (numerator / span.lengths.unsqueeze(-1), mass / span.lengths)
+
+    def _mass(self, sizes: Tensor, agreement: Tensor) -> Tensor:
+        """The denominator, from |w_i| and |w_i| · Σ_j |w_j|."""
+        return sizes.sum(dim=-1) if self.options.normalization == "reader" else agreement
 
     @torch.no_grad()
     def diagnose(
         self, x: Tensor, attention_mask: Tensor | None = None, position_ids: Tensor | None = None
     ) -> dict[str, Tensor]:
         """The live tokens' oriented "codes" [tokens, M, 2K] and read "mass" [tokens], and the "anchors"."""
-        spans, starts = self._locate(x, attention_mask, position_ids)
+        spans = [self._addressed(span, False) for span in self._locate(x, attention_mask, position_ids)]
         live = live_tokens(torch.ones_like(x[..., 0]) if attention_mask is None else attention_mask, x)
         groups = [(self._group_anchors(group, x), group) for group in self._groups()]
-        logits = join_tokens([torch.cat([self._logits(span, *group) for group in groups], dim=-1) for span in spans])
+        logits = torch.cat([torch.cat([self._logits(span, *group) for group in groups], dim=-1) for span in spans], 1)
         logits = logits[live].mT
-        mass = join_tokens([mass for _, mass in self._read(spans, starts)])[live]
+        mass = torch.cat([mass for _, mass in self._read(spans)], dim=1)[live]
         return {"codes": torch.cat([logits, -logits], -1).softmax(-1), "anchors": self.anchors.detach(), "mass": mass}
-
-
-def _total(terms: Iterator[Tensor]) -> Tensor:
-    return sum(terms, next(terms))
-
-
-def _document_sums(x: Tensor, starts: Tensor) -> Tensor:
-    """For each token of x [B, T, F], the sum over its document."""
-    documents = starts.cumsum(dim=1).unsqueeze(-1).expand(x.shape)
-    return x.new_zeros(x.shape[0], x.shape[1] + 1, x.shape[2]).scatter_add(1, documents, x).gather(1, documents)
-
-
-def _read_documents(code: Tensor, values: Tensor, starts: Tensor) -> Tensor:
-    """Σ_j (w_i · w_j) value_j within each packed document: a scan each way, less the token that both counted."""
-    code, values = code.unsqueeze(1), values.unsqueeze(1)
-    earlier, _, _ = causal_scan(code, code, values, starts=starts)
-    mirrored = code.flip(2)
-    later, _, _ = causal_scan(mirrored, mirrored, values.flip(2), starts=starts.roll(-1, dims=1).flip(1))
-    own = cast(code, earlier.dtype).square().sum(dim=-1, keepdim=True) * values
-    return (earlier + later.flip(2) - own).squeeze(1)

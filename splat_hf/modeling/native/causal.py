@@ -5,7 +5,7 @@ Shapes: B batch, T tokens, W hidden size, M codebooks, K anchors, F = 2·M·K co
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,20 +13,30 @@ from torch.nn.functional import linear, softplus
 from transformers import initialization
 from transformers.cache_utils import Cache
 
-from ...configuration.blocks import CausalOptions
+from ...configuration.blocks import CausalOptions, check_option
 from ...ops.codes import concatenated_code, step_code, step_directions, unit_vectors
 from ...ops.delta import delta_scan, delta_step
 from ...ops.mass import divide_by_mass
-from ...ops.position import document_starts, live_tokens, previous_tokens, zero_padding
+from ...ops.position import document_starts, live_tokens, next_positions, previous_tokens, zero_padding
 from ...ops.precision import cast, cheap_calls, no_autocast, span_length, state_dtype
 from ...ops.scan import causal_scan
 from ...ops.step import scan_step
-from ..cache import state_layer
+from ..cache import State, state_layer
 from .codebook import CodebookLayer, check_input, join_tokens, optional_parameter, split_tokens
 
 MASS_FLOOR = 1e-12
 # At birth a key is half about the previous token, so a query can find what followed a token like its own.
 _INITIAL_SHIFT = {"query": 0.0, "key": 0.5, "value": 0.0}
+
+
+class _Access(NamedTuple):
+    """All that the weights decide about how some tokens write and read. Each is [B, 1, T, ...]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    log_decay: Tensor | None
+    beta: Tensor | None
 
 
 class CausalSplatAttention(CodebookLayer):
@@ -49,6 +59,7 @@ class CausalSplatAttention(CodebookLayer):
 
     def __init__(self, hidden_size: int, *, layer_index: int = 0, **options: Any) -> None:
         settings = CausalOptions.from_keywords(hidden_size, options)
+        check_option("layer_index", layer_index)
         super().__init__((settings.num_codebooks, settings.num_anchors, settings.address_dim), settings.train_codebooks)
         self.options = settings
         self.layer_index = layer_index
@@ -91,47 +102,65 @@ class CausalSplatAttention(CodebookLayer):
         """Attend over x [B, T, W], and over the earlier tokens that `cache` has seen.
 
         The last T columns of `attention_mask` mark the live tokens with 1. `position_ids` [B, T] only mark packed
-        documents, each of which starts at a 0.
+        documents: one starts wherever they do not follow on.
         """
         check_input(x, self.options.hidden_size)
         live = live_tokens(attention_mask, x)
-        starts = document_starts(position_ids, live, x)
         if cache is None:
-            return self.dropout(self._attend(x, live, starts, None)[0])
+            return self.dropout(self._attend(x, live, document_starts(position_ids, live, x), {}))
+        layer = state_layer(cache, self.layer_index)
+        record: Any = [] if layer.record_past else None
 
-        def run(state: dict[str, Tensor] | None, count: int) -> tuple[Tensor, dict[str, Tensor]]:
-            if x.shape[1] == 1 and state and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+        def run(before: "State | None", count: int) -> "tuple[Tensor, State]":
+            state = dict(before or {})
+            bounds = next_positions(position_ids, live, x, state.get("positions"))
+            starts = document_starts(position_ids, live, x, bounds)
+            state["positions"] = bounds[:, count : count + 1].clone()
+            if count < x.shape[1]:
+                return self._replay(x, live, starts, state, record, count), state
+            if count == 1 and before and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
                 return self._step(x, live, starts, state), state
-            if count == x.shape[1]:
-                return self._attend(x, live, starts, state)
-            kept_live, kept_starts = (None if flags is None else flags[:, :count] for flags in (live, starts))
-            return self._attend(x[:, :count], kept_live, kept_starts, state)
+            return self._attend(x, live, starts, state, record), state
 
-        return self.dropout(state_layer(cache, self.layer_index).advance(run, x.shape[1]))
+        return self.dropout(layer.advance(run, x.shape[1]))
 
-    def _step(self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: dict[str, Tensor]) -> Tensor:
-        """One token, in place."""
-        advanced = dict(state)
+    def _step(self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: State) -> Tensor:
+        """One token, in the fewest calls."""
         with cheap_calls():
-            read = self._read(x, live, starts, advanced, step=True)[0]
-        for name, tensor in advanced.items():
-            if tensor is not state[name]:
-                state[name].copy_(tensor)
+            advanced = dict(state)
+            read, _ = self._scan(self._access(x, live, starts, advanced, step=True), starts, advanced)
+        # A tensor made in inference mode could not be changed outside it, so the new ones are copied.
+        state |= {name: tensor.clone() for name, tensor in advanced.items() if tensor is not state[name]}
         return self.o_proj(self.v_proj(cast(read, x.dtype)))
 
     def _attend(
-        self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: dict[str, Tensor] | None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+        self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: State, record: list[_Access] | None = None
+    ) -> Tensor:
         """Go through x in spans, so that time and working memory per token do not depend on the length."""
         batch, length, width = x.shape
         code_width = 2 * self.options.num_codebooks * self.options.num_anchors
         span = span_length(x, 4 * batch * max(width, code_width), self.options.chunk_size)
         project = self._projection(x)
-        state, outputs = dict(state or {}), []
-        for tokens, flags, beginnings in zip(*(split_tokens(t, span, length) for t in (x, live, starts)), strict=True):
-            read, _, _ = self._read(tokens, flags, beginnings, state)
-            outputs.append(project(cast(read, x.dtype)))
-        return join_tokens(outputs), state
+
+        def attend(x: Tensor, live: Tensor | None, starts: Tensor | None) -> Tensor:
+            access = self._access(x, live, starts, state)
+            if record is not None:
+                record.append(access)
+            return project(cast(self._scan(access, starts, state)[0], x.dtype))
+
+        return join_tokens((attend(*tokens) for tokens in split_tokens(span, x, live, starts)), length)
+
+    def _replay(
+        self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: State, accesses: list[_Access], count: int
+    ) -> Tensor:
+        """Write a call's first `count` tokens again as they were recorded: the weights may have changed since."""
+        x, live, starts = split_tokens(count, x, live, starts)[0]
+        fields: Any = (
+            None if parts[0] is None else torch.cat(parts, dim=2)[:, :, :count] for parts in zip(*accesses, strict=True)
+        )
+        if self.shift is not None:
+            _, state["previous"] = previous_tokens(x, live, starts, state.get("previous"))
+        return self._scan(_Access(*fields), starts, state)[0]
 
     def _projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
         """o_proj after v_proj, in whichever order is cheaper for x."""
@@ -142,37 +171,23 @@ class CausalSplatAttention(CodebookLayer):
         product = self.o_proj(self.v_proj(torch.eye(width, dtype=x.dtype, device=x.device)))
         return lambda read: linear(read, product.mT)
 
-    def _read(
-        self,
-        x: Tensor,
-        live: Tensor | None,
-        starts: Tensor | None,
-        state: dict[str, Tensor],
-        step: bool = False,
-    ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Advance `state` by one span. Returns the reads [B, T, W], their masses if any, and the key codes."""
+    def _access(
+        self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: State, step: bool = False
+    ) -> _Access:
+        """Address one span, and leave its last token in `state`."""
         x = for_query = for_key = value = zero_padding(x, live)
         if self.shift is not None:
             previous, state["previous"] = previous_tokens(x, live, starts, state.get("previous"))
             shares = cast(self.shift, x.dtype).chunk(len(_INITIAL_SHIFT))
             for_query, for_key, value = (torch.lerp(x, previous, share) for share in shares)
-        query, codes = self._address(self.q_proj(for_query), self.k_proj(for_key), step)
-        query, key = zero_padding(query, live), zero_padding(codes, live)
+        codes = self._address(self.q_proj(for_query), self.k_proj(for_key), step)
+        query, key = (zero_padding(code, live).unsqueeze(1) for code in codes)
         log_decay = None
         if self.decay_weight is not None:
             log_decay = -softplus(_gate(x, self.decay_weight, self.decay_bias))
             log_decay = log_decay if live is None else log_decay * live.unsqueeze(1)
-        context: dict[str, Any] = {"log_decay": log_decay, "starts": starts, "state": state.get("memory")}
-        context["chunk_size"] = self.options.chunk_size
-        query, key, value = query.unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1)
-        if self.beta_weight is not None:
-            beta = _gate(x, self.beta_weight, self.beta_bias).sigmoid()
-            delta = delta_step if x.shape[1] == 1 else delta_scan
-            read, state["memory"] = delta(unit_vectors(query), unit_vectors(key), value, beta, **context)
-            return read.squeeze(1), None, codes
-        scan = scan_step if x.shape[1] == 1 else causal_scan
-        numerator, mass, state["memory"] = scan(query, key, value, **context)
-        return divide_by_mass(numerator.squeeze(1), mass.squeeze(1), MASS_FLOOR), mass.squeeze(1), codes
+        beta = None if self.beta_weight is None else _gate(x, self.beta_weight, self.beta_bias).sigmoid()
+        return _Access(query, key, value.unsqueeze(1), log_decay, beta)
 
     def _address(self, query: Tensor, key: Tensor, step: bool) -> tuple[Tensor, ...]:
         """The codes of both. A decode step codes the two in few calls."""
@@ -182,6 +197,19 @@ class CausalSplatAttention(CodebookLayer):
         both = cast(torch.cat([query, key]), directions.dtype).view(-1, *directions.shape[:2]).transpose(0, 1)
         with no_autocast(both):
             return step_code(both, directions).transpose(0, 1).reshape(2, len(query), 1, -1).unbind()
+
+    def _scan(self, access: _Access, starts: Tensor | None, state: State) -> tuple[Tensor, Tensor | None]:
+        """Advance the memory in `state`. Returns the reads [B, T, W], and their masses if any."""
+        query, key, value, log_decay, beta = access
+        context: dict[str, Any] = {"log_decay": log_decay, "starts": starts, "state": state.get("memory")}
+        context["chunk_size"] = self.options.chunk_size
+        if beta is not None:
+            delta = delta_step if key.shape[2] == 1 else delta_scan
+            read, state["memory"] = delta(unit_vectors(query), unit_vectors(key), value, beta, **context)
+            return read.squeeze(1), None
+        scan = scan_step if key.shape[2] == 1 else causal_scan
+        numerator, mass, state["memory"] = scan(query, key, value, **context)
+        return divide_by_mass(numerator.squeeze(1), mass.squeeze(1), MASS_FLOOR), mass.squeeze(1)
 
     @torch.no_grad()
     def diagnose(
@@ -196,10 +224,12 @@ class CausalSplatAttention(CodebookLayer):
         It takes the arguments of `forward` and leaves `cache` alone. The delta write never divides: its mass is 1.
         """
         live = live_tokens(attention_mask, x)
-        _, mass, codes = self._read(x, live, document_starts(position_ids, live, x), {})
+        starts = document_starts(position_ids, live, x)
+        access = self._access(x, live, starts, {})
+        _, mass = self._scan(access, starts, {})
         live = torch.ones_like(x[..., 0], dtype=torch.bool) if live is None else live
         mass = torch.ones_like(live, dtype=state_dtype(x)) if mass is None else mass
-        codes = codes[live].unflatten(-1, (self.options.num_codebooks, -1))
+        codes = access.key[:, 0][live].unflatten(-1, (self.options.num_codebooks, -1))
         return {"codes": codes, "anchors": self.anchors.detach(), "mass": mass[live]}
 
 

@@ -1,5 +1,8 @@
 """What the layers that own codebooks share."""
 
+import itertools
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
@@ -32,12 +35,22 @@ def check_input(x: Tensor, hidden_size: int) -> None:
         raise ValueError(f"Expected [batch, length ≥ 1, hidden_size={hidden_size}], but got {tuple(x.shape)}.")
 
 
-def split_tokens(x: Tensor | None, span: int, length: int) -> list:
-    """x [B, T, ...] in spans of `span` tokens. None stays None in every span."""
-    if x is None or length <= span:
-        return [x] * -(-length // span)
-    return list(x.split(span, dim=1))
+def split_tokens(span: int, x: Tensor, *others: Tensor | None) -> list[tuple]:
+    """Tensors [B, T, ...] in spans of `span` tokens, as one tuple a span. None stays None in every span."""
+    if x.shape[1] <= span:
+        return [(x, *others)]
+    count = -(-x.shape[1] // span)
+    return list(zip(*([None] * count if t is None else t.split(span, dim=1) for t in (x, *others)), strict=True))
 
 
-def join_tokens(spans: list[Tensor]) -> Tensor:
-    return spans[0] if len(spans) == 1 else torch.cat(spans, dim=1)
+def join_tokens(spans: Iterator[Tensor], length: int) -> Tensor:
+    """Spans [B, ·, ...] of `length` tokens in all. Without gradients each is dropped as soon as it is copied."""
+    first = next(spans)
+    if first.shape[1] == length:
+        return first
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return torch.cat([first, *spans], dim=1)
+    joined, end = first.new_empty(len(first), length, *first.shape[2:]), 0
+    for span in itertools.chain([first], spans):
+        joined[:, end : (end := end + span.shape[1])] = span
+    return joined

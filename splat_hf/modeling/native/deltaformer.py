@@ -9,7 +9,8 @@ from transformers.cache_utils import Cache
 from ...ops.deltaformer import deltaformer_solve
 from ...ops.position import zero_padding
 from .codebook import check_input
-from .softmax import RotaryHeads, place
+from .placement import place
+from .softmax import RotaryHeads
 
 
 class DeltaFormerAttention(RotaryHeads):
@@ -42,7 +43,7 @@ class DeltaFormerAttention(RotaryHeads):
         """Attend over x [B, T, hidden_size], and over the earlier tokens in `cache`.
 
         `attention_mask` [B, cached + T] marks the live tokens with 1. Positions count live tokens, unless
-        `position_ids` [B, T] gives them. A packed document starts at each 0.
+        `position_ids` [B, T] gives them. A packed document starts wherever they do not follow on.
         """
         check_input(x, self.hidden_size)
         past = self.cache_layer(cache)
@@ -52,8 +53,8 @@ class DeltaFormerAttention(RotaryHeads):
         keys, cached = key, 0
         if past is not None and past.is_initialized and past.keys.numel():
             cached = past.keys.shape[2]
-            keys = torch.cat([past.keys.to(x.device), key], dim=2)
-            value = torch.cat([past.values.to(x.device), value], dim=2)
+            keys = torch.cat([past.keys.to(key), key], dim=2)
+            value = torch.cat([past.values.to(value), value], dim=2)
         if documents is not None:  # a static cache's buffer reaches beyond the tokens that it holds
             unwritten = torch.arange(cached, device=x.device) >= slots[0]
             documents = torch.cat([documents[:, :cached].masked_fill(unwritten, -1), documents[:, slots]], dim=1)

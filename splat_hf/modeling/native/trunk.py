@@ -13,18 +13,18 @@ from transformers import PreTrainedModel, initialization
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
-from transformers.utils import can_return_tuple
+from transformers.utils.output_capturing import capture_outputs
 
 from ...configuration.config import SplatConfig
 from ...configuration.native import NativeOptions
 from ...ops.address import scaled_anchors
 from ...ops.codes import signed_code, unit_vectors
-from ...ops.position import check_mask, document_starts, live_tokens, next_tokens, previous_tokens, zero_padding
-from ...ops.precision import state_dtype
+from ...ops.position import check_columns, check_mask, document_starts, live_tokens, neighbour_indices, zero_padding
+from ...ops.precision import span_length, state_dtype
 from ..cache import state_layer
 from .bidirectional import SplatAttention
 from .causal import CausalSplatAttention
-from .codebook import CodebookLayer
+from .codebook import CodebookLayer, join_tokens, split_tokens
 from .deltaformer import DeltaFormerAttention
 from .softmax import SoftmaxAttention
 
@@ -104,11 +104,9 @@ class NeighbourShift(nn.Module):
         odd = torch.arange(len(self.shift) // 2, device=self.shift.device) % 2
         initialization.copy_(self.shift, self.INITIAL_SHARE * torch.cat([1 - odd, odd]))
 
-    def forward(self, x: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
-        live = live_tokens(attention_mask, x)
-        starts = document_starts(position_ids, live, x)
+    def forward(self, x: Tensor, before: Tensor, after: Tensor) -> Tensor:
         left, right = self.shift.chunk(2)
-        return x + left * previous_tokens(x, live, starts, None)[0] + right * next_tokens(x, live, starts)
+        return x + left * before + right * after
 
 
 def _attention(options: NativeOptions, index: int) -> nn.Module:
@@ -136,10 +134,27 @@ class NativeLayer(GradientCheckpointingLayer):
 
     def forward(self, hidden_states: Tensor, **context: Any) -> Tensor:
         hidden_states = hidden_states + self.dropout(self.self_attn(self.attention_norm(hidden_states), **context))
-        normed = self.feed_forward_norm(hidden_states)
+        neighbours = None
         if self.neighbours is not None:
-            normed = self.neighbours(normed, **context)
-        return hidden_states + self.dropout(self.mlp(normed))
+            live = live_tokens(context["attention_mask"], hidden_states)
+            starts = document_starts(context["position_ids"], live, hidden_states)
+            neighbours = neighbour_indices(hidden_states, live, starts)
+
+        def feed_forward(x: Tensor, indices: Tensor) -> Tensor:
+            normed = self.feed_forward_norm(x)
+            if self.neighbours is not None:
+                sides = (side.unsqueeze(-1) for side in indices.unbind(-1))
+                taken = (hidden_states.gather(1, side.clamp_min(0).expand(x.shape)) * (side >= 0) for side in sides)
+                normed = self.neighbours(normed, *map(self.feed_forward_norm, taken))
+            return x + self.dropout(self.mlp(normed))
+
+        # Without gradients, nothing as wide as the feed-forward need exist for all the tokens of a long input at once.
+        batch, length, width = hidden_states.shape
+        whole = torch.is_grad_enabled() or torch.compiler.is_compiling()
+        spans = split_tokens(
+            length if whole else span_length(hidden_states, batch * width, 1), hidden_states, neighbours
+        )
+        return join_tokens((feed_forward(*span) for span in spans), length)
 
 
 class NativePreTrainedModel(PreTrainedModel):
@@ -148,6 +163,7 @@ class NativePreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _no_split_modules: ClassVar[list[str]] = ["NativeLayer"]
     _skip_keys_device_placement: ClassVar[list[str]] = ["cache", "past_key_values"]
+    _can_record_outputs: ClassVar[dict[str, type]] = {"hidden_states": NativeLayer}
     _supports_sdpa = True
     _can_compile_fullgraph = True
 
@@ -173,7 +189,7 @@ class NativeModel(NativePreTrainedModel):
         self.gradient_checkpointing = False
         self.post_init()
 
-    @can_return_tuple
+    @capture_outputs
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -182,11 +198,10 @@ class NativeModel(NativePreTrainedModel):
         cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
-        output_hidden_states: bool | None = None,
         past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """`attention_mask` is [B, cached + T] with 1 for a live token. A packed document starts at each position 0."""
+        """`attention_mask` is [B, cached + T] with 1 for a live token. `position_ids` [B, T] mark packed documents."""
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
         if kwargs.get("output_attentions"):
@@ -198,16 +213,9 @@ class NativeModel(NativePreTrainedModel):
         context: dict[str, Any] = {"position_ids": position_ids}
         if cache is not None:
             context["cache"] = cache
-        keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        states = []
         for layer, kind in zip(self.layers, self.config.layer_types, strict=True):
-            if keep_states:
-                states.append(hidden)
             hidden = layer(hidden, attention_mask=live if kind == "linear_attention" else attention_mask, **context)
-        hidden = self.norm(hidden)
-        return BaseModelOutputWithPast(
-            last_hidden_state=hidden, hidden_states=(*states, hidden) if keep_states else None, **{CACHE_NAME: cache}
-        )
+        return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden), **{CACHE_NAME: cache})
 
     def _prepare_cache(self, cache: Cache | None, use_cache: bool | None) -> Cache | None:
         replays = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
@@ -237,9 +245,5 @@ class NativeModel(NativePreTrainedModel):
         seen = 0 if cache is None else cache.get_seq_length()
         if cache is not None and cache.is_compileable:
             return attention_mask[:, torch.arange(length, device=hidden.device) + seen] != 0
-        if attention_mask.shape[1] != seen + length:
-            raise ValueError(
-                f"attention_mask has {attention_mask.shape[1]} columns for {seen} cached and {length} new tokens. "
-                "Pass one column for each of them."
-            )
+        check_columns(attention_mask, seen, length)
         return attention_mask[:, -length:] != 0

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 
-from splat_hf.modeling.native import bidirectional, causal
+from splat_hf.modeling.native import bidirectional, causal, softmax
 from splat_hf.modeling.native.bidirectional import SplatAttention
 from splat_hf.modeling.native.causal import CausalSplatAttention
 from splat_hf.modeling.native.deltaformer import DeltaFormerAttention
@@ -92,11 +92,22 @@ def test_a_batch_of_no_rows_gives_no_rows(name, length):
 
 @every_layer
 @pytest.mark.parametrize("masked", [False, True])
-def test_packed_documents_equal_their_runs_alone(name, masked):
+@pytest.mark.parametrize("firsts", [(0, 0, 0), (2, 2, 2), (0, 9, 11)])
+def test_packed_documents_equal_their_runs_alone(name, masked, firsts):
     layer, x = build(name), tokens(2, 17)
-    positions = torch.cat([torch.arange(6), torch.arange(1), torch.arange(10)])[None]
-    output = layer(x, torch.ones(2, 17) if masked else None, positions)
-    assert_close(output, torch.cat([layer(document) for document in x.split([6, 1, 10], dim=1)], dim=1))
+    positions = [first + torch.arange(size)[None] for first, size in zip(firsts, (6, 1, 10), strict=True)]
+    output = layer(x, torch.ones(2, 17) if masked else None, torch.cat(positions, dim=1))
+    documents = zip(x.split([6, 1, 10], dim=1), positions, strict=True)
+    assert_close(output, torch.cat([layer(x, None, own if own[0, 0] else None) for x, own in documents], dim=1))
+
+
+@every_layer
+@pytest.mark.parametrize("positions", [[0, 1, 0, 0, 2, 3], [0, 1, 2, 3, 4, 5]], ids=["skipped", "counted"])
+def test_positions_follow_on_across_padding_whether_or_not_they_count_it(name, positions):
+    layer, x = build(name), tokens(1, 6)
+    mask, positions = torch.tensor([[1, 1, 0, 0, 1, 1]]), torch.tensor([positions])
+    change = layer(x, mask, positions) - layer(x.index_fill(1, torch.tensor([1]), 1.0), mask, positions)
+    assert change[0, 4].abs().max() > 1e-9
 
 
 @every_causal_layer
@@ -117,7 +128,7 @@ def test_pieces_through_a_cache_equal_one_pass(name, sizes, layout):
     mask = torch.tensor([[1] * 13, [0, 0, 1, 1, 1, 1, 1, 0, 0, 1, 1, 0, 1]]) if layout in ("padded", "both") else None
     positions = None
     if layout in ("packed", "both"):
-        positions = ((torch.ones(2, 13) if mask is None else mask).long().cumsum(dim=1) - 1).clamp_min(0) % 5
+        positions = ((torch.ones(2, 13) if mask is None else mask).long().cumsum(dim=1) - 1).clamp_min(0) % 5 + 2
     cache, outputs, start = DynamicCache(), [], 0
     with torch.no_grad():
         for size in sizes:
@@ -149,17 +160,53 @@ def test_gradcheck(name):
     assert torch.autograd.gradcheck(run, (x, *parameters), fast_mode=True)
 
 
-@pytest.mark.parametrize("name", SPLAT)
-def test_spans_and_codebook_groups_change_nothing(name, monkeypatch):
+@every_layer
+@pytest.mark.parametrize("packed", [False, True])
+def test_spans_and_codebook_groups_change_nothing(name, packed, monkeypatch):
     layer, x = build(name), tokens(2, 29).requires_grad_()
     mask, leaves = torch.rand(2, 29) > 0.2, [x, *layer.parameters()]
-    whole = layer(x, mask)
-    for module in (bidirectional, causal):
+    positions = torch.stack([torch.arange(29) % 17, torch.arange(29) % 7]) if packed else None
+    whole = layer(x, mask, positions)
+    for module in (bidirectional, causal, softmax):
         monkeypatch.setattr(module, "span_length", lambda *_: 7)
     monkeypatch.setattr(bidirectional, "GROUP_CELLS", 4)
-    pieces = layer(x, mask)
+    monkeypatch.setattr(bidirectional, "MOST_KEPT", 0)
+    pieces = layer(x, mask, positions)
     assert_close(pieces, whole)
     assert_close(*(torch.autograd.grad(output.square().sum(), leaves) for output in (pieces, whole)))
+    with torch.no_grad():
+        assert_close(layer(x, mask, positions), whole)
+
+
+@every_causal_layer
+@torch.no_grad()
+def test_steps_after_the_weights_change_equal_the_same_tokens_fed_at_once(name):
+    layer, x, cache = build(name), tokens(2, 9), DynamicCache()
+    for piece in x[:, :6].split([4, 1, 1], dim=1):
+        layer(piece, cache=cache)
+    for parameter in layer.parameters():
+        parameter.add_(0.3 * torch.randn_like(parameter))
+    at_once = layer(x[:, 6:], cache=copy.deepcopy(cache))
+    assert_close(torch.cat([layer(token, cache=cache) for token in x[:, 6:].split(1, dim=1)], dim=1), at_once)
+
+
+@pytest.mark.parametrize("name", ["deltaformer", "softmax"])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_scores_beyond_the_range_of_fp16_give_the_result_of_fp64(name, masked, autocast):
+    layer, x = build(name, torch.float16), tokens(2, 12, torch.float16)
+    with torch.no_grad():
+        for projection in (layer.q_proj, layer.k_proj):
+            projection.weight.mul_(1024)
+    query, key, _ = layer.split_heads(x, torch.arange(12)[None])
+    assert (query.float() @ key.float().mT).max() > 10**6
+    mask, cache = torch.ones(2, 12) if masked else None, DynamicCache()
+    expected = copy.deepcopy(layer).double()(x.double())
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
+        prompt = layer(x[:, :11], None if mask is None else mask[:, :11], cache=cache)
+        output = torch.cat([prompt, layer(x[:, 11:], mask, cache=cache)], dim=1)
+    assert (output - expected).norm() < 0.01 * expected.norm()
+    assert torch.autograd.grad(output.float().mean(), layer.v_proj.weight)[0].isfinite().all()
 
 
 @every_layer

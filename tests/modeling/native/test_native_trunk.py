@@ -6,9 +6,10 @@ import pytest
 import torch
 from native_models import DECODERS, DELTAFORMER, KINDS, SOFTMAX, SPLAT, ids, native, native_config
 from peft import LoraConfig, get_peft_model
+from tiny import tiny_host
 from torch.nn.functional import cross_entropy, normalize, silu
 from torch.testing import assert_close
-from transformers import AutoModel, DynamicCache, Trainer, TrainingArguments
+from transformers import AutoModel, DataCollatorWithFlattening, DynamicCache, Trainer, TrainingArguments
 
 import splat_hf
 from splat_hf import SplatConfig, SplatForCausalLM, SplatModel
@@ -105,6 +106,27 @@ def test_packed_documents_equal_their_runs_alone(kind, extras):
 
 
 @every_kind
+def test_documents_flattened_from_position_2_do_not_read_each_other(kind):
+    model, collate = native(kind).double(), DataCollatorWithFlattening(return_tensors="pt")
+    documents = [{"input_ids": row.tolist()} for row in ids(19).split([9, 1, 9])]
+
+    def logits(documents):
+        batch = collate(documents)
+        return model(batch["input_ids"], position_ids=batch["position_ids"] + 2).logits
+
+    assert_close(logits(documents), torch.cat([logits([document]) for document in documents], dim=1))
+
+
+@every_kind
+@torch.no_grad()
+def test_the_feed_forward_in_spans_changes_nothing(kind, monkeypatch):
+    model, inputs = native(kind).double(), (ids(2, 19), ids(2, 19, seed=1) > 8, torch.arange(19)[None] % 8)
+    whole = model(*inputs).logits
+    monkeypatch.setattr("splat_hf.modeling.native.trunk.span_length", lambda *_: 4)
+    assert_close(model(*inputs).logits, whole)
+
+
+@every_kind
 def test_only_an_encoder_looks_ahead(kind):
     model, tokens = native(kind).double(), ids(1, 14)
     edited = tokens.index_fill(1, torch.tensor([9]), 0)
@@ -192,6 +214,19 @@ def test_hidden_states_tuples_and_kept_logits():
     assert_close(model.lm_head(output.hidden_states[-1]), output.logits)
     assert_close(model(tokens, return_dict=False)[0], output.logits)
     assert_close(model(tokens, logits_to_keep=2).logits, output.logits[:, -2:])
+
+
+@pytest.mark.parametrize("chosen", [[1], [0, 2], [-1]])
+@pytest.mark.parametrize("head", [SplatModel, SplatForCausalLM])
+def test_hidden_states_are_chosen_as_in_a_stock_model(head, chosen):
+    model, stock, tokens = native("mixed", head), tiny_host(num_hidden_layers=3), ids(1, 5)
+    states, every = (model(tokens, output_hidden_states=choice).hidden_states for choice in (chosen, True))
+    assert [state is None for state in states] == [
+        state is None for state in stock(tokens, output_hidden_states=chosen).hidden_states
+    ]
+    assert all(
+        state is None or torch.equal(state, full) for state, full in zip(states[::-1], every[::-1], strict=False)
+    )
 
 
 @pytest.mark.parametrize("kind", ["splat", "mixed", "encoder"])

@@ -140,7 +140,7 @@ def test_default_anchors_are_never_crowded_and_more_warn():
         (SplatAttention, 8, {"rotary": "false"}, "rotary='false'.*True or False"),
         (CausalSplatAttention, 8, {"write_rule": "erase"}, "write_rule='erase'.*add, delta"),
         (CausalSplatAttention, 8, {"half_life": 5}, "half_life=5 has no effect without learned_decay=True"),
-        (CausalSplatAttention, 8, {"num_anchors": 0}, "num_anchors=0.*at least 1"),
+        (CausalSplatAttention, 8, {"num_anchors": 0}, "num_anchors=0.*from 1 to"),
         (CausalSplatAttention, 8, {"rotary": True}, "Unknown option 'rotary'. Use one of"),
         (DeltaFormerAttention, 6, {"num_attention_heads": 2}, "multiple of twice num_attention_heads"),
     ],
