@@ -22,6 +22,7 @@ OPTIONS = {"window": 4, "softmax_layers": 1, "num_anchors": 4, "length": 32, "to
 @pytest.fixture(autouse=True)
 def inputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # Trainer calls it, and that takes longer than a tiny conversion
     tiny_host(num_hidden_layers=2).save_pretrained("host")
     tiny_tokenizer().save_pretrained("host")
     Path("data").mkdir()
