@@ -3,27 +3,24 @@
 import argparse
 import json
 
+from ..evaluation.tables import print_table
+from ..lab.probes.result import RULE
+from ..lab.probes.run import PROBES, SAMPLED, SAMPLES, run_probe
+
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="splat-hf probe",
-        description="Run the nine probes of AbstractPhil's splat attention report, and print our figures beside its.",
-    )
+    parser = argparse.ArgumentParser("splat-hf probe", description="Check the splat attention report's nine probes.")
     add = parser.add_argument
     add("probes", nargs="*", type=str.upper, metavar="PROBE", help="any of B1 to B9; by default all")
-    add("--seed", type=int, default=0, help="for the data and the anchors (0)")
-    add("--samples", type=int, help="vectors for B1 to B4 (200000, as in the report); B7 takes at most 20000")
+    add("--seed", type=int, default=0, help="for the data and the anchors (%(default)s)")
+    add("--samples", type=int, help=f"vectors for B1 to B4 ({SAMPLES}, as in the report); B7 takes at most 20000")
     add("--json", action="store_true", help="print JSON instead of tables")
     args = parser.parse_args(argv)
 
-    from ..evaluation.tables import print_table
-    from ..lab.probes.result import RULE
-    from ..lab.probes.run import NAMES, SAMPLED, SAMPLES, run_probe
-
-    names = list(dict.fromkeys(args.probes or NAMES))
-    if unknown := [name for name in names if name not in NAMES]:
-        raise ValueError(f"There is no probe {unknown[0]}. Use any of {', '.join(NAMES)}.")
-    if args.samples is not None and not SAMPLED.keys() & names:
+    names = list(dict.fromkeys(args.probes or PROBES))
+    if unknown := [name for name in names if name not in PROBES]:
+        raise ValueError(f"There is no probe {unknown[0]}. Use any of {', '.join(PROBES)}.")
+    if args.samples is not None and not set(names) & set(SAMPLED):
         raise ValueError(f"--samples has no effect without one of {', '.join(SAMPLED)}.")
     results = {}
     for name in names:

@@ -103,6 +103,8 @@ def _blank(public: type[SplatPreTrainedModel], config: SplatConfig) -> SplatPreT
 @functools.cache
 def _combine(public: Any, mixins: tuple[type, ...], host: Any) -> type:
     members = {"__module__": public.__module__, "__doc__": public.__doc__, "config_class": SplatConfig}
+    # Transformers looks up which outputs a model records by the qualified name of its class.
+    members["__qualname__"] = f"{public.__qualname__}[{host.__name__}]"
     return type(public.__name__, (public, *mixins, host), members | {"host_class": host})
 
 

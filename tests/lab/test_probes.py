@@ -10,10 +10,9 @@ from torch.testing import assert_close
 
 from splat_hf import SplatAttention
 from splat_hf.cli import main
-from splat_hf.lab.probes import memory as probe_memory
-from splat_hf.lab.probes import tools as probe_tools
+from splat_hf.lab.probes.memory import _read, _windows
 from splat_hf.lab.probes.result import Figure, Finding
-from splat_hf.lab.probes.run import NAMES, run_probe
+from splat_hf.lab.probes.run import run_probe
 from splat_hf.lab.probes.tools import codes_of, directions, entropy, read_back
 from splat_hf.ops.position import rotary_frequencies, rotate
 
@@ -56,7 +55,7 @@ def test_entropy_counts_symbols_and_rows():
 def test_read_back_scores_only_samples_that_it_was_not_fitted_to(samples, monkeypatch):
     x, anchors = directions(samples, 8), directions(32, 4, 8)
     assert read_back(x, anchors) > 0.9
-    monkeypatch.setattr(probe_tools, "codes_of", lambda x, anchors: torch.randn(len(x), 4, 32))
+    monkeypatch.setattr("splat_hf.lab.probes.tools.codes_of", lambda x, anchors: torch.randn(len(x), 4, 32))
     assert abs(read_back(x, anchors)) < 0.3  # on its own 40 samples, a fit to 128 features of noise would score 1
 
 
@@ -67,8 +66,8 @@ def test_the_probes_memory_reads_as_the_bidirectional_block_does(rotary):
     if rotary:
         code = codes_of(rotate(x, here[:, None] * rotary_frequencies(8, 10000.0, x.device, x.dtype)), layer.anchors)
     else:
-        code = codes_of(x, layer.anchors) * probe_memory._windows(here, 23, 5, 1.5)
-    reads = probe_memory._read(code, layer.o_proj(layer.v_proj(x)), code)
+        code = codes_of(x, layer.anchors) * _windows(here, 23, 5, 1.5)
+    reads = _read(code, layer.o_proj(layer.v_proj(x)), code)
     assert_close(normalize(reads, dim=-1), normalize(layer(x[None])[0], dim=-1), atol=1e-4, rtol=1e-4)
 
 
@@ -83,7 +82,7 @@ def test_a_probe_depends_on_its_seed_alone_and_leaves_the_callers_generator():
 def test_the_command_runs_all_nine_and_finds_what_theory_predicts(capsys):
     main(["probe", "--samples", "2000", "--json"])
     results = json.loads(capsys.readouterr().out)
-    assert list(results) == NAMES == [f"B{number}" for number in range(1, 10)]
+    assert list(results) == [f"B{number}" for number in range(1, 10)]
     ours = {(probe, row["name"]): row["ours"] for probe, result in results.items() for row in result["figures"]}
     assert all(map(math.isfinite, ours.values()))
     assert ours["B1", "bits a half-axis, K = 128"] == pytest.approx(math.log2(2000) / 256, rel=1e-3)
@@ -101,7 +100,13 @@ def test_the_tables_show_the_setup_the_reports_figure_and_the_verdict(capsys):
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [("B10", "no probe B10"), ("--samples 3", "at least 500"), ("B9 --samples 900", "no effect")]
+    ("options", "cause"),
+    [
+        ("B10", "no probe B10"),
+        ("--samples 3", "at least 500"),
+        ("--samples 999999999", "at most 2,000,000"),
+        ("B9 --samples 900", "no effect"),
+    ],
 )
 def test_bad_options_are_named(options, cause, capsys):
     with pytest.raises(SystemExit):

@@ -30,8 +30,8 @@ def study(tmp_path, monkeypatch):
     Path("text.txt").write_text("\n".join(lines) + "\n")
 
     def run(options):
-        main(["study", *options.split()])
-        stored = Path(f"benchmarks/results/{options.split()[0]}.jsonl").read_text()
+        main(["study", "--results", "runs/mine.jsonl", *options.split()])
+        stored = Path("runs/mine.jsonl").read_text()
         return [json.loads(line) for line in stored.splitlines()]
 
     return run
@@ -65,14 +65,20 @@ def test_a_study_resumes_keeps_other_settings_apart_and_repeats_exactly(study, c
     capsys.readouterr()
     assert len(study("ladder --teacher teacher --steps 2 --report")) == 5
     assert "The 4 runs took" in capsys.readouterr().out
-    Path("benchmarks/results/ladder.jsonl").unlink()
+    Path("runs/mine.jsonl").unlink()
     assert study(f"{LADDER} --arms rotary --seeds 1")[0]["measures"] == second[3]["measures"]
+
+
+def test_without_results_a_study_prints_its_table_and_writes_nothing(study, capsys):
+    before = set(Path().rglob("*"))
+    main(["study", *LADDER.split(), "--arms", "softmax", "--seeds", "0", "1"])
+    assert "The 2 runs took" in capsys.readouterr().out and set(Path().rglob("*")) == before
 
 
 def test_a_messy_copy_of_the_sentences_gives_the_same_run(study):
     clean = study(f"{LADDER} --arms softmax --seeds 0")[0]
     lines = Path("text.txt").read_text().splitlines()
-    Path("benchmarks/results/ladder.jsonl").unlink()
+    Path("runs/mine.jsonl").unlink()
     Path("text.txt").write_bytes(("\ufeff" + " \r\n\r\n".join([*lines, *lines[:9]])).encode())
     assert study(f"{LADDER} --arms softmax --seeds 0")[0]["measures"] == clean["measures"]
 

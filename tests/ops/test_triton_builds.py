@@ -70,14 +70,14 @@ def test_the_gpu_command_passes_in_the_interpreter_without_the_optional_packages
         f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
         f"runpy.run_path({str(ROOT / 'benchmarks' / 'gpu.py')!r}, run_name='__main__')"
     )
-    options = "--device cpu --cases causal --lengths 8 --width 64 --rounds 1 --matmul-size 64"
+    options = "--device cpu --cases causal --lengths 8 --width 64 --rounds 1 --matmul-size 64 --results cpu.json"
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
     result = subprocess.run(
         [sys.executable, "-c", code, *options.split()], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     assert " passed" in result.stdout and "skipped" not in result.stdout
-    assert all(row["seconds"] for row in json.loads((tmp_path / "benchmarks/results/cpu.json").read_text())["rows"])
+    assert all(row["seconds"] for row in json.loads((tmp_path / "cpu.json").read_text())["rows"])
 
 
 def test_a_checkpoint_loads_from_a_folder_and_from_the_hub_without_triton(tmp_path):

@@ -154,9 +154,7 @@ def _decode(module: nn.Module, formula: Formula, x: Tensor) -> Workload:
             return module.merge(scaled_dot_product_attention(projected[0], *memory))
     else:
         cache = DynamicCache()
-        # The prompt ends in a step, because a cache's first step prepares weights that later ones reuse.
-        for piece in x[:, :-1].split(max(x.shape[1] - 2, 1), dim=1):
-            module(piece, cache=cache)
+        module(x[:, :-1], cache=cache)
 
         def forward() -> Tensor:
             return module(token, cache=cache)

@@ -1,16 +1,16 @@
 """The benchmark's instruments: one checked and metered run of each workload, then interleaved timings."""
 
-import contextlib
 import math
 import os
 import platform
+import re
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -19,56 +19,39 @@ from torch.utils._pytree import tree_leaves
 
 from ...ops.triton import SWITCH
 
+TASKS = {"train": "forward + backward", "prefill": "prefill", "decode": "decode"}
 # A turn repeats a short call, so that it is not timed only with the cold caches that the previous rival left.
 TURN_SECONDS, TURN_CALLS = 0.1, 16
 # The position of the left matrix among each operation's arguments. The right one follows it.
 _MATMULS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 
 
-@dataclass
-class Workload:
-    """One rival doing one task at one length.
+class Workload(NamedTuple):
+    """One rival doing one task at one length."""
 
-    Args:
-        forward: does the work, and may be called any number of times.
-        check: takes a result of `forward` (after `backward`, if any), and returns its relative error.
-        backward: takes that result, runs the backward pass and drops the gradients of the weights.
-        cache_bytes: the size of the cache that the last `forward` left.
-    """
-
-    forward: Callable[[], Tensor]
-    check: Callable[[Tensor], float]
-    backward: Callable[[Tensor], None] | None = None
-    cache_bytes: Callable[[], int] | None = None
+    forward: Callable[[], Tensor]  # does the work, any number of times
+    check: Callable[[Tensor], float]  # the relative error of its result, after `backward` if there is one
+    backward: Callable[[Tensor], None] | None = None  # takes that result, and drops the weights' gradients afterwards
+    cache_bytes: Callable[[], int] | None = None  # of the cache that the last `forward` left
 
 
-@dataclass
-class Rival:
-    """One way to do a case's work.
-
-    Args:
-        prepare: takes a task and a length, and returns the workload.
-        quadratic: whether its cost per token grows with the length.
-        triton: whether it runs with our Triton kernels switched on.
-        floor_of: an earlier rival with the same matmuls, if this one hides them inside kernels.
-        tasks: those that it takes part in.
-    """
+class Rival(NamedTuple):
+    """One way to do a case's work."""
 
     name: str
-    prepare: Callable[[str, int], Workload]
-    quadratic: bool = False
-    triton: bool = False
-    floor_of: str | None = None
-    tasks: Sequence[str] = ("train", "prefill", "decode")
+    prepare: Callable[[str, int], Workload]  # takes a task and a length
+    quadratic: bool = False  # whether its cost per token grows with the length
+    triton: bool = False  # whether it runs with our Triton kernels switched on
+    floor_of: str | None = None  # an earlier rival with the same matmuls, if this one hides them inside kernels
+    tasks: Sequence[str] = tuple(TASKS)
 
 
-@dataclass
-class Entry:
+class Entry(NamedTuple):
     """A workload that has passed its check, and the seconds that each timed call took."""
 
     rival: Rival
     workload: Workload
-    seconds: list[float] = field(default_factory=list)
+    seconds: list[float]
 
 
 class Meter(TorchDispatchMode):
@@ -112,18 +95,9 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
     return 0
 
 
-@contextlib.contextmanager
-def triton_switch(on: bool) -> Iterator[None]:
-    """Run with our Triton kernels on or off, whatever the environment says."""
-    before = os.environ.get(SWITCH)
-    os.environ[SWITCH] = str(int(on))
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[SWITCH]
-        else:
-            os.environ[SWITCH] = before
+def triton_switch(on: bool) -> Any:
+    """A context with our Triton kernels on or off, whatever the environment says."""
+    return mock.patch.dict(os.environ, {SWITCH: str(int(on))})
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -170,7 +144,7 @@ def _take_turn(entry: Entry, device: torch.device) -> None:
                 workload.backward(result)
             turn.append(_clock(device) - start)
             del result
-    entry.seconds += turn
+    entry.seconds.extend(turn)
 
 
 def interleave(groups: Sequence[Sequence[Entry]], rounds: int, seconds: float, device: torch.device) -> None:
@@ -207,6 +181,5 @@ def describe_machine(device: torch.device, dtype: torch.dtype) -> dict[str, Any]
 
 def _processor() -> str:
     listing = Path("/proc/cpuinfo")
-    lines = listing.read_text().splitlines() if listing.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor() or platform.machine()
+    named = re.search(r"model name\s*: (.*)", listing.read_text() if listing.exists() else "")
+    return named[1].strip() if named else platform.processor() or platform.machine()

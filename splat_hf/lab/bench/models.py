@@ -1,9 +1,8 @@
 """The rivals of the model benchmark: a decoder on SDPA, and the same weights with splat layers attached."""
 
+import copy
 import functools
-import importlib.util
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,10 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, Cache, LlamaConfig
 
+from ...conversion import convert
 from ...evaluation.loading import is_encoder, load_config, load_model
 from ...modeling.cache import cache_bytes, carried_cache
+from ...modeling.hosts.model import position_limit
 from .measure import Rival, Workload, relative_error
 
 SMOLLM2_135M: dict[str, Any] = {
@@ -29,27 +30,6 @@ SMOLLM2_135M: dict[str, Any] = {
 CHECKED_BEYOND, CHECKED_STEPS = 72, 3
 
 
-def load_teacher(name: str | None, device: torch.device, dtype: torch.dtype) -> tuple[Any, str, dict[str, Any]]:
-    """The softmax decoder to convert, its label, and the options to convert it with.
-
-    With no name it has random weights. A converted checkpoint gives its host's weights and its own options.
-    """
-    if name is None:
-        torch.manual_seed(0)
-        teacher = AutoModelForCausalLM.from_config(LlamaConfig(**SMOLLM2_135M), attn_implementation="sdpa")
-        return teacher.to(device, dtype).eval(), "SmolLM2-135M's shape, random weights", {}
-    config, options = load_config(name), {}
-    if is_encoder(config) or getattr(config, "backbone_config", config) is None:
-        raise ValueError(f"{name} has no softmax decoder to compare with. Name a decoder, or one converted from it.")
-    teacher = load_model(AutoModelForCausalLM, name, "cpu")
-    if config.model_type == "splat":
-        options = vars(config.attached_options())
-        weights = {key: weight for key, weight in teacher.state_dict().items() if ".splat." not in key}
-        teacher = AutoModelForCausalLM.from_config(config.backbone_config, attn_implementation="sdpa")
-        teacher.load_state_dict(weights)
-    return teacher.to(device, dtype).eval(), Path(name).resolve().name, options
-
-
 def _run(model: Any, tokens: Tensor, cache: dict[str, Cache]) -> tuple[Tensor, dict[str, Cache]]:
     """The last token's logits, and the cache."""
     output = model(tokens, use_cache=True, logits_to_keep=1, **cache)
@@ -59,8 +39,8 @@ def _run(model: Any, tokens: Tensor, cache: dict[str, Cache]) -> tuple[Tensor, d
 class _Model:
     """One model's workloads. Decoding continues the cache that the last prefill of that length left."""
 
-    def __init__(self, model: Any, teacher: Any, window: int, batch: int) -> None:
-        self.model, self.teacher, self.window, self.batch = model, teacher, window, batch
+    def __init__(self, model: Any, teacher: Any, converted: Any, batch: int) -> None:
+        self.model, self.teacher, self.window, self.batch = model, teacher, converted.window, batch
         self.caches: dict[int, dict[str, Cache]] = {}
 
     def _tokens(self, length: int) -> Tensor:
@@ -109,21 +89,30 @@ class _Model:
 
 
 def model_rivals(
-    teacher: Any, convert: Callable[..., Any], options: dict[str, Any], batch: int, accelerated: bool
-) -> list[Rival]:
-    """The teacher, then its conversions with no softmax layer and with those of `options` (or else a quarter)."""
-    pure = convert(teacher, **options | {"softmax_layers": []})
-    hybrid = convert(teacher, **options | {"softmax_layers": options.get("softmax_layers") or None})
+    name: str | None, batch: int, device: torch.device, dtype: torch.dtype, longest: int, steps: int
+) -> tuple[str, list[Rival]]:
+    """A label, a teacher and its conversion, which must hold `longest` tokens and `steps` more.
 
-    def rival(name: str, model: Any, **traits: Any) -> Rival:
-        return Rival(name, _Model(model, teacher, pure.config.window, batch).prepare, **traits)
-
-    rivals = [rival("SDPA", teacher, quadratic=True), rival("splat", pure)]
-    if kept := len(hybrid.config.softmax_layers):
-        rivals.append(rival(f"splat, {kept} softmax", hybrid, quadratic=True))
-    if not accelerated:  # a control: what the feed-forward's pieces gain with no splat layer at all
-        control = convert(teacher, **options | {"softmax_layers": range(teacher.config.num_hidden_layers)})
-        rivals.append(rival("SDPA, in pieces", control, quadratic=True, tasks=("prefill",)))
-    if accelerated and importlib.util.find_spec("triton"):
-        rivals.append(rival("splat, Triton", pure, triton=True, floor_of="splat"))
-    return rivals
+    A converted checkpoint is timed as it is, beside its host's weights on SDPA. A softmax decoder, or with no name
+    one of random weights, gets the default conversion.
+    """
+    torch.manual_seed(0)
+    config = LlamaConfig(**SMOLLM2_135M) if name is None else load_config(name)
+    if is_encoder(config) or (host := getattr(config, "backbone_config", config)) is None:
+        raise ValueError(f"{name} has no softmax decoder to compare with. Name a decoder, or one converted from it.")
+    if (limit := position_limit(host)) is not None and longest + steps > limit:
+        raise ValueError(f"{name} has {limit} learned positions. Use --lengths of at most {limit - steps}.")
+    teacher = (
+        AutoModelForCausalLM.from_config(config) if name is None else load_model(AutoModelForCausalLM, name, "cpu")
+    )
+    if host is config:
+        model = convert(teacher, softmax_layers=[])
+    else:
+        model, teacher = teacher, AutoModelForCausalLM.from_config(copy.deepcopy(host), attn_implementation="sdpa")
+        teacher.load_state_dict({key: weight for key, weight in model.state_dict().items() if ".splat." not in key})
+    teacher, model = teacher.to(device, dtype).eval(), model.to(device, dtype).eval()
+    label = Path(name).resolve().name if name else "SmolLM2-135M's shape, random weights"
+    return f"Converted model: {label}", [
+        Rival("SDPA", _Model(teacher, teacher, model.config, batch).prepare, quadratic=True),
+        Rival("splat", _Model(model, teacher, model.config, batch).prepare, bool(model.config.softmax_layers)),
+    ]

@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from ...evaluation.plots import save_figure
-from .report import BASELINE, TASK_NAMES, Results, Row, by_table, per_token, speedup
+from .measure import TASKS
+from .report import BASELINE, Results, Row, by_table, per_token, speedup
 
 _HEADLINES = {"bidirectional": ("train",), "causal": ("train",), "model": ("prefill", "decode")}
 _COLOURS = ("#0072b2", "#009e73", "#cc79a7", "#e69f00")
@@ -24,7 +25,7 @@ def plot_speed(results: Results, path: str | Path) -> Figure:
     figure = Figure(figsize=(max(5.2 * columns, 7), 0.4 + 3.5 * lines), layout="constrained")
     for index, ((subject, task), rows) in enumerate(panels.items()):
         axes = figure.add_subplot(lines, columns, index + 1)
-        axes.set_title(f"{subject}\n{TASK_NAMES[task]}", fontsize="medium", parse_math=False)
+        axes.set_title(f"{subject}\n{TASKS[task]}", fontsize="medium", parse_math=False)
         _draw(axes, rows, task)
     machine = results["machine"]
     figure.supxlabel(

@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from ...export.hub import escape, table
+from .measure import TASKS
 
 Row = dict[str, Any]
 Results = dict[str, Any]  # {"machine": ..., "rows": [Row, ...]}
 
 BASELINE = "SDPA"
-TASK_NAMES = {"train": "forward + backward", "prefill": "prefill", "decode": "decode"}
 # Linear time is judged by the time per token at the longest length, over that at this one.
 GROWTH_FROM = 2048
 _ROW_KEYS = {"case", "subject", "task", "length", "tokens", "rival", "started"}
 
 
 def read_results(path: Path) -> Results:
+    if not path.exists():
+        raise ValueError(f"There are no stored results in {path}. Name their file with --results.")
     try:
         results = json.loads(path.read_bytes())
         valid = "hardware" in results["machine"] and all(row.keys() >= _ROW_KEYS for row in results["rows"])
@@ -28,10 +30,9 @@ def read_results(path: Path) -> Results:
     return results
 
 
-def open_results(path: Path, machine: dict[str, Any]) -> Results:
+def open_results(path: Path | None, machine: dict[str, Any]) -> Results:
     """The results to add to: those in the file, provided that they come from the same machine and versions."""
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
+    if path is None or not path.exists():
         return {"machine": machine, "rows": []}
     results = read_results(path)
     for name, value in machine.items():
@@ -47,13 +48,14 @@ def merge(results: Results, rows: Sequence[Row]) -> None:
     """All rivals of a length are replaced together, so that no ratio between rivals spans two runs."""
     replaced = {(row["subject"], row["task"], row["length"]) for row in rows}
     kept = [row for row in results["rows"] if (row["subject"], row["task"], row["length"]) not in replaced]
-    tasks = list(TASK_NAMES)
+    tasks = list(TASKS)
     results["rows"] = sorted([*kept, *rows], key=lambda row: (row["subject"], tasks.index(row["task"]), row["length"]))
 
 
 def write_results(results: Results, path: Path) -> None:
     """One row a line. The file is replaced in one step, so an interruption leaves the old one."""
     rows = ",\n".join(json.dumps(row) for row in results["rows"])
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(path.name + ".partial")
     draft.write_text(f'{{"machine": {json.dumps(results["machine"])},\n"rows": [\n{rows}\n]}}\n', encoding="utf-8")
     draft.replace(path)
@@ -79,11 +81,6 @@ def speedup(row: Row, rows: Sequence[Row]) -> float | None:
     return None
 
 
-def floor_share(row: Row) -> float | None:
-    """The time that the row's FLOPs would take in one large matmul, over the time that they took."""
-    return row["flops"] / row["matmul_flops_per_second"] / row["seconds"] if row.get("flops") else None
-
-
 def growth(rows: Sequence[Row]) -> dict[str, tuple[int, float]]:
     """Each rival's longest length, and its time per token there over that at `GROWTH_FROM` in the same run."""
     timed = [row for row in rows if "seconds" in row]
@@ -100,13 +97,14 @@ def _number(value: float) -> str:
 
 
 def _cells(row: Row, rows: Sequence[Row]) -> dict[str, str]:
-    ratio, share = speedup(row, rows), floor_share(row)
+    # The floor is the time that the row's FLOPs would take in one large matmul.
+    ratio, floor = speedup(row, rows), (row.get("flops") or 0) / row["matmul_flops_per_second"]
     cells = {
         "tokens": f"{row['length']:,}",
         "rival": row["rival"],
         "µs a token": _number(1e6 * per_token(row)),
         "speed over SDPA": "-" if ratio is None else f"{ratio:.2f}×",
-        "share of floor": "-" if share is None else f"{share:.0%}",
+        "share of floor": f"{floor / row['seconds']:.0%}" if floor else "-",
         "peak MiB": _number(row["peak_bytes"] / 2**20),
     }
     if "cache_bytes" in row:
@@ -118,7 +116,7 @@ def markdown_tables(rows: Sequence[Row]) -> str:
     """One table for each subject and task, followed by what was not timed and why."""
     parts = []
     for (subject, task), group in by_table(rows).items():
-        parts.append(f"### {escape(subject)}: {TASK_NAMES[task]}")
+        parts.append(f"### {escape(subject)}: {TASKS[task]}")
         if lines := [_cells(row, group) for row in group if "seconds" in row]:
             parts.append(table(list(lines[0]), [list(line.values()) for line in lines]))
         notes = [

@@ -141,6 +141,6 @@ CAUSAL = Study(
         "bits": Measure("Bits a byte, 128"),
         "long_bits": Measure("Bits a byte, 1,024"),
     },
-    Settings(steps=1500, learning_rate=3e-3),
+    Settings(),
     prepare,
 )

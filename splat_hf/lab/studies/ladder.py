@@ -160,6 +160,6 @@ LADDER = Study(
         "top1": Measure("Retrieval top-1"),
         "rank": Measure("Effective rank", 1),
     },
-    Settings(steps=1500, learning_rate=2e-3, teacher=TEACHER),
+    Settings(learning_rate=2e-3, teacher=TEACHER),
     prepare,
 )

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from scipy import stats
 
 from ...evaluation.plots import save_figure
 from ...export.hub import table
 from .results import Row
 from .study import Study
 
-# Student's t at 97.5%, for 1 to 9 degrees of freedom. Beyond that the last errs on the wide side.
-_STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 LEGEND = (
     "Each figure is the mean over seeds. In brackets: the difference from the arm under *Against*, on the seeds that "
     "both have. A ≈ marks one within the noise: its 95% paired t interval holds zero."
@@ -32,9 +31,7 @@ def paired_difference(ours: Mapping[int, float], theirs: Mapping[int, float]) ->
     if not gaps or not all(map(math.isfinite, gaps)):
         return None
     mean = statistics.fmean(gaps)
-    if len(gaps) == 1:
-        return mean, False
-    return mean, abs(mean) > _STUDENT[: len(gaps) - 1][-1] * statistics.stdev(gaps) / math.sqrt(len(gaps))
+    return mean, len(gaps) > 1 and bool(abs(mean) > stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps))
 
 
 def markdown_table(study: Study, rows: Sequence[Row]) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ _ROW_KEYS = {"study", "arm", "fields", "seed", "settings", "data", "measures", "
 
 def read_rows(path: Path) -> list[Row]:
     rows = []
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
         try:
             rows += [json.loads(line)] if line.strip() else []
             valid = not rows or rows[-1].keys() >= _ROW_KEYS
@@ -49,29 +50,29 @@ def _recorded(settings: Settings) -> dict[str, Any]:
 
 
 def run_missing(
-    study: Study, texts: list[str], settings: Settings, arms: Sequence[str], seeds: Sequence[int], path: Path
+    study: Study, texts: list[str], settings: Settings, arms: Sequence[str], seeds: Sequence[int], path: Path | None
 ) -> Iterator[Row]:
-    """Train each arm and seed that the file lacks, and append it. Several processes may share one file."""
+    """Train each arm and seed that the file, if any, lacks, and append it. Several processes may share one file."""
     digest = digest_of(texts, settings.teacher)
 
     def stored() -> list[Row]:
-        return read_rows(path) if path.exists() else []
+        return read_rows(path) if path else []
 
     if any(row["data"] != digest for row in stored() if row["study"] == study.name):
         raise ValueError(f"{path} holds runs on other data, or of another teacher. Name another file with --results.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     shared = {"settings": _recorded(settings), "data": digest, "machine": describe_machine(device, torch.float32)}
     run = None
-    for seed in seeds:
-        for arm in arms:
+    for seed in dict.fromkeys(seeds):
+        for arm in dict.fromkeys(arms):
             if any((row["arm"], row["seed"]) == (arm, seed) for row in matching(stored(), study, settings)):
                 continue
             run = run or study.prepare(texts, settings)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()  # an unwritable file fails before any training
-            start = time.process_time()
-            row: Row = {"study": study.name, "arm": arm, "seed": seed, "measures": finite(run(study.arms[arm], seed))}
-            row |= {"seconds": round(time.process_time() - start, 1), "fields": study.arms[arm].fields} | shared
-            with path.open("a", encoding="utf-8") as file:
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            with open(path or os.devnull, "a", encoding="utf-8") as file:  # an unwritable one fails before training
+                start, row = time.process_time(), {"study": study.name, "arm": arm, "seed": seed}
+                row["measures"] = finite(run(study.arms[arm], seed))
+                row |= {"seconds": round(time.process_time() - start, 1), "fields": study.arms[arm].fields} | shared
                 file.write(json.dumps(row) + "\n")
             yield row

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+MOST_STEPS = 10**7
+
 
 class Arm(NamedTuple):
     label: str
@@ -23,14 +25,14 @@ class Measure(NamedTuple):
 class Settings:
     """Runs are comparable only under equal settings."""
 
-    steps: int
-    learning_rate: float
+    steps: int = 1500
+    learning_rate: float = 3e-3
     validation: bool = False
     teacher: str | None = None
 
     def __post_init__(self) -> None:
-        if self.steps < 1 or not self.learning_rate > 0:
-            raise ValueError("--steps and --learning-rate must be positive.")
+        if not (1 <= self.steps <= MOST_STEPS and self.learning_rate > 0):
+            raise ValueError(f"--steps and --learning-rate must be positive, and --steps at most {MOST_STEPS:,}.")
 
 
 Run = Callable[[Arm, int], dict[str, float]]

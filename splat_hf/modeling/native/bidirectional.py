@@ -207,7 +207,9 @@ class SplatAttention(CodebookLayer):
         totals: dict[int, _Read] = {}
         for group in groups:
             if len(groups) > 1 and torch.is_grad_enabled():
-                parts = checkpoint(lambda g: list(self._read_group(spans, g, by_token)), group, use_reentrant=False)
+                parts: Any = checkpoint(
+                    lambda group: list(self._read_group(spans, group, by_token)), group, use_reentrant=False
+                )
             else:
                 parts = self._read_group(spans, group, by_token)
             for index, (numerator, mass) in parts:

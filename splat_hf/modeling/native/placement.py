@@ -20,6 +20,8 @@ class _WithLedger(CacheLayerMixin):
     nothing, as rows beyond the cache's length are written again before they are read.
     """
 
+    keys: Any
+    values: Any
     ledger: Any = None
 
     def reset(self) -> None:

@@ -220,6 +220,7 @@ def test_hidden_states_tuples_and_kept_logits():
 @pytest.mark.parametrize("head", [SplatModel, SplatForCausalLM])
 def test_hidden_states_are_chosen_as_in_a_stock_model(head, chosen):
     model, stock, tokens = native("mixed", head), tiny_host(num_hidden_layers=3), ids(1, 5)
+    SplatModel(SplatConfig(backbone_config=tiny_host().config))  # another class of the same name
     states, every = (model(tokens, output_hidden_states=choice).hidden_states for choice in (chosen, True))
     assert [state is None for state in states] == [
         state is None for state in stock(tokens, output_hidden_states=chosen).hidden_states
