@@ -16,7 +16,8 @@ def explain(error: Exception) -> str | None:
     """The line to print for `error`, or None if it is a fault of the program, whose traceback is worth having."""
     text = " ".join(str(error).split())
     if FULL_DISK.search(text):
-        return f"Cannot write {_file_in_use(error, '')}: the disk is full, or the file is too large for it ({text})."
+        file = getattr(error, "filename", None) or _file_in_use(error, "")
+        return f"Cannot write {file}: the disk is full, or the file is too large for it."
     if isinstance(error, SafetensorError):
         return f"Cannot use {_file_in_use(error, '.safetensors')}, which may be cut short: {text}"
     return text if isinstance(error, ValueError | OSError) else None

@@ -157,17 +157,19 @@ def _find_header(path: Path, text_names: Collection[str]) -> tuple[int, str]:
         mark = max(named or delimiters, key=lambda mark: len(keys[mark]))
         width, titles = len(keys[mark]), [lines[above].strip() for above in filled[:place]]
         # Titles are narrower than the table, or else one line of several words with an empty line below it.
-        names = all(re.fullmatch(r"[^,;|]+", key) for key in keys[mark][1:])
-        narrower = width > widest and names and all(mark in lines[below] for below in filled[place : place + 2])
+        narrower = width > widest and all(mark in lines[below] for below in filled[place : place + 2])
+        narrower &= sum(" " not in title for title in titles) < 2  # more lone words are a column under its name
         apart = place == 1 and index > filled[0] + 1 and " " in titles[0] and not TIGHT.search(titles[0])
         if named and (not titles or narrower or (apart and (width == 1 or "text" in keys[mark]))):
             if titles:
                 logger.warning("%s: the header is line %d. Skipped above it: %.300s", path, index + 1, titles)
             return index, mark
-        if widest < min(width, 2):
+        if widest < min(width, 2) and not named:
             fallback = index, mark  # the line whose columns an error should list
         if width > 1 and TIGHT.search(lines[index]):
             delimiters = mark  # this may be the header, so no other delimiter can find one further down
+        if lines[index].count('"') % 2:  # the next line may be the rest of a cell
+            break
         widest = max(widest, width)
     return fallback
 

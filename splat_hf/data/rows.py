@@ -1,5 +1,6 @@
 """The one place where the commands read their data."""
 
+import copy
 import logging
 import math
 import re
@@ -24,6 +25,7 @@ PAIR_COLUMNS = (
 )
 CHAT_COLUMNS = (("prompt", "completion"), ("messages",))
 LABEL_COLUMNS = ("label", "labels", "score", "target", "class", "category", "sentiment")
+MOST_SHARES = 16  # each holds a file open, and a batch of tokens
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 Row = dict[str, Any]
@@ -69,6 +71,13 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         for part in self.parts:
             yield from self.read(part)
+
+    def shares(self) -> list["Rows"]:
+        """These rows in a few shares of whole parts. Read in turn, they reach the last file as soon as the first."""
+        shares = [copy.copy(self) for _ in self.parts[:MOST_SHARES]]
+        for index, share in enumerate(shares):
+            share.parts = self.parts[index::MOST_SHARES]
+        return shares
 
     def read(self, part: Any) -> Iterator[Row]:
         """The rows of one of `parts`."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 from .chats import render_chat
@@ -28,6 +28,11 @@ def batched(items: Iterable[Any], size: int = TOKENIZER_BATCH) -> Iterator[list[
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
+
+
+def interleave(streams: Iterable[Iterable[Any]]) -> Iterator[Any]:
+    """An item from each stream in turn, until all have ended."""
+    return (item for turn in zip_longest(*streams) for item in turn if item is not None)
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:

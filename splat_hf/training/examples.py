@@ -11,7 +11,7 @@ from transformers import DataCollatorForLanguageModeling, DataCollatorWithPaddin
 from ..data.labelled import Example
 from ..data.labelled import labelled_examples as labelled_examples
 from ..data.rows import Rows
-from ..data.tokens import batched, causal_pieces, token_pieces
+from ..data.tokens import batched, causal_pieces, interleave, token_pieces
 
 IGNORED = -100
 SHUFFLE_BUFFER = 1000
@@ -68,12 +68,15 @@ def build_dataset(examples: Callable[..., Iterator[Example]], *arguments: Any, s
     """
     settings = {"examples": examples, "arguments": arguments}
     if stream_seed is not None:
-        stream = datasets.IterableDataset.from_generator(_generate, gen_kwargs=settings)
+        stream = datasets.IterableDataset.from_generator(_generate, gen_kwargs=settings | {"mixed": True})
         return stream.shuffle(seed=stream_seed, buffer_size=SHUFFLE_BUFFER).repeat(None)
     try:
         return datasets.Dataset.from_generator(_generate, gen_kwargs=settings)
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ or error from None
+    except (datasets.exceptions.DatasetGenerationError, OSError) as error:
+        cause = error.__cause__ or error
+        if isinstance(cause, OSError) and cause.errno and not cause.filename:
+            cause.filename = str(datasets.config.HF_DATASETS_CACHE)
+        raise cause from None
 
 
 def build_collator(task: str, tokenizer: Any, mlm_probability: float = 0.15) -> Callable[[list[Example]], Any]:
@@ -98,9 +101,13 @@ class _MaskingCollator(DataCollatorForLanguageModeling):
         return batch
 
 
-def _generate(examples: Callable[..., Iterator[Example]], arguments: tuple[Any, ...]) -> Iterator[Example]:
+def _generate(
+    examples: Callable[..., Iterator[Example]], arguments: tuple[Any, ...], mixed: bool = False
+) -> Iterator[Example]:
+    # A run may end before its stream does, so a stream takes from every file from the start.
+    shares = arguments[0].shares() if mixed and isinstance(arguments[0], Rows) else arguments[:1]
     found = False
-    for example in examples(*arguments):
+    for example in interleave(examples(share, *arguments[1:]) for share in shares):
         found = True
         yield example
     if not found:

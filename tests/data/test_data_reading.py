@@ -1,6 +1,7 @@
 import json
 
 import datasets
+import fsspec
 import pytest
 
 from splat_hf.data.rows import Rows, is_running_text, read_texts
@@ -86,6 +87,7 @@ def test_running_text_joins_back_and_can_be_read_twice(tmp_path):
         ("a.jsonl", '{"text": "x"}\n{"text": }\n', None, "line 2: not valid JSON"),
         ("a.jsonl", '{"text": "x"}\n{"body": "y"}\n', None, "line 2: no column 'text'"),
         ("a.jsonl", '{"text": ["x"]}\n', None, "holds a list"),
+        ("a.jsonl", r'{"text": "cut \ud83d"}', None, r"a.jsonl, line 1: half of a character"),
         ("a.txt", "x\n", "class", "has no labels"),
         ("a.parquet", "text\n", None, "not a Parquet file"),
         ("a.xlsx", "x", None, "must end in one of"),
@@ -150,3 +152,70 @@ def test_only_a_hub_name_reaches_the_hub_loader(tmp_path, monkeypatch):
             read_texts(source)
     assert list(read_texts("owner/name:subset", streaming=True)) == TEXTS
     assert calls == [(("owner/name", "subset"), {"split": "train", "streaming": True})]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "body,type\nfine,news\nnice,review\ndull,review\n",
+        "body,type\n\ntext,label\n",
+        ",body\n0,review\n1,more\n",
+        "body\nfine\nreview\nmore\n",
+        'body,type\nfine,news\n"a|text|b|c",news\n',
+    ],
+)
+def test_a_row_is_never_taken_for_the_header(tmp_path, content):
+    with pytest.raises(ValueError, match=r"no column is named as the text. Columns: \['body'"):
+        read_texts(write(tmp_path, "a.csv", content))
+
+
+@pytest.mark.parametrize("ending", [".gz", ".zst", ".bz2", ".xz"])
+def test_a_compressed_file_reads_alike_and_a_cut_one_is_named(tmp_path, ending):
+    for name in ("lines.jsonl", "escaped.tsv"):
+        path = tmp_path / (name + ending)
+        with fsspec.open(path, "wb", compression="infer") as file:
+            file.write(ORDINARY[name].encode())
+        assert b"good, fun" not in path.read_bytes()[:20]
+        assert list(Rows(path, labelled="class")) == RECORDS
+        path.write_bytes(path.read_bytes()[:-12])
+        with pytest.raises(ValueError, match=f"{path.name} is damaged"):
+            list(Rows(path))
+
+
+def test_several_sources_are_all_read(tmp_path):
+    sources = [write(tmp_path, "notes [1].md", "# Title\n"), write(tmp_path, "a.csv", CSV)]
+    assert list(read_texts(sources)) == ["# Title\n", *TEXTS]
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        (["Emma.txt", "The Girl on the Train.txt"], []),
+        (["The Acid Test.txt", "The Girl on the Train.txt"], []),
+        (["Train.txt", "Val McDermid/Broken Ground.txt", "the_acid_test.txt", "notes.md"], []),
+        (["emma.jsonl", "the_girl_on_the_train.jsonl"], []),
+        (["wiki.train.txt"], ["wiki.test.txt"]),
+        (["corpus.txt", "Training Day.txt"], ["corpus_test.txt"]),
+        (["imdb_train.jsonl"], ["held_out_test.jsonl"]),
+        (["data/train-00000-of-00001.jsonl"], ["data/test-00000-of-00001.jsonl"]),
+    ],
+)
+def test_a_word_in_a_title_names_no_split(tmp_path, train, test):
+    for name in train + test:
+        write(tmp_path, name, json.dumps({"text": name}) if name.endswith(".jsonl") else name)
+    assert sorted(read_texts(tmp_path)) == sorted(train)
+    assert not test or list(read_texts(tmp_path, split="test")) == test
+
+
+def test_a_table_that_may_be_held_out_is_neither_trained_on_nor_dropped(tmp_path):
+    for name in ("notes.csv", "blood_test_results.csv"):
+        write(tmp_path, name, CSV)
+    with pytest.raises(ValueError, match=r"blood_test_results\.csv may or may not be the test split"):
+        read_texts(tmp_path)
+
+
+def test_a_linked_folder_is_read(tmp_path):
+    write(tmp_path, "books/a.txt", "near")
+    write(tmp_path, "elsewhere/b.txt", "far")
+    (tmp_path / "books" / "more").symlink_to(tmp_path / "elsewhere")
+    assert list(read_texts(tmp_path / "books")) == ["near", "far"]

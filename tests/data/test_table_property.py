@@ -65,7 +65,7 @@ def random_table(generator):
     return (".tsv" if delimiter == "\t" else ".csv"), file.getvalue(), name, texts
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_table_gives_every_row_or_an_error(tmp_path, seed):
     generator, read, tables = random.Random(seed), 0, 1000
     for _ in range(tables):

@@ -90,3 +90,12 @@ def test_streaming_ten_times_the_data_takes_no_more_memory(tmp_path, tokenizer, 
 
     peak(50)  # first use imports modules
     assert peak(8000) < 1.1 * peak(800)
+
+
+def test_a_stream_takes_from_every_source_at_once(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(examples, "SHUFFLE_BUFFER", 2)
+    for letter in "ab":
+        (tmp_path / f"{letter}.txt").write_text(letter * 5000)
+    rows = Rows([tmp_path / "a.txt", tmp_path / "b.txt"])
+    stream = examples.build_dataset(examples.packed_examples, rows, tokenizer, 8, stream_seed=0)
+    assert {tokenizer.decode(row["input_ids"][0]) for row in islice(stream, 10)} == {"a", "b"}

@@ -46,8 +46,9 @@ def test_the_masked_example_saves_the_encoder_that_it_trained(files, example, tm
 @pytest.mark.parametrize("metric", ["accuracy", "spearman"])
 def test_the_classifier_example_scores_its_task(files, example, tmp_path, metric):
     data = [files.classes] * 2 if metric == "accuracy" else [files.scores, files.scores, "--regression"]
-    example("train_classifier.py", files.llama, *data)
-    assert abs(json.loads((tmp_path / "eval_results.json").read_text())[f"eval_{metric}"]) <= 1
+    example("train_classifier.py", files.llama, *data, max_steps=30, learning_rate=3e-3, max_length=64)
+    # Chance gives an accuracy of 0.5 and a correlation of 0. Two tied scores cap the latter at 0.87.
+    assert json.loads((tmp_path / "eval_results.json").read_text())[f"eval_{metric}"] > 0.8
 
 
 def test_trl_fine_tunes_a_converted_checkpoint(files, example, tmp_path):

@@ -5,6 +5,7 @@ import signal
 import datasets
 import pytest
 import torch
+from safetensors.torch import load_file
 from tiny import tiny_host, tiny_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 from workflow import QUIET, ROOT, SMALL, changed, flags, largest_difference, python, run, weights
@@ -27,6 +28,17 @@ def test_flags_win_over_a_recipe_whose_values_are_converted(tmp_path):
         parse_arguments([str(recipe)])
 
 
+def test_no_repeated_option_drops_a_value(tmp_path):
+    common = flags(**QUIET, model="m", output_dir=tmp_path)
+    ours, _, _ = parse_arguments([*common, "--data", "a", "--data", "b", "c", "--eval-data", "d", "--eval_data", "e"])
+    assert (ours.data, ours.eval_data) == (["a", "b", "c"], ["d", "e"])
+    with pytest.raises(ValueError, match="--column is given twice"):
+        parse_arguments([*common, "--data", "a", "--text_column", "x", "--column", "y"])
+    (tmp_path / "recipe.yaml").write_text("data: a\ndata: b\n")
+    with pytest.raises(ValueError, match="gives data twice"):
+        parse_arguments([str(tmp_path / "recipe.yaml"), *common])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -38,6 +50,11 @@ def test_flags_win_over_a_recipe_whose_values_are_converted(tmp_path):
         ({"eval_split": "test"}, "no separate split"),
         ({"muon": True, "optim": "sgd"}, "muon pairs with AdamW"),
         ({"push_to_hub": True, "hub_strategy": "every_save"}, "finished model only"),
+        ({"max_length": 10**7}, "limits are 2 and 1,048,576"),
+        ({"tune": "lora", "lora_rank": 10**7}, "limits are 1 and 4,096"),
+        ({"gradient_accumulation_steps": 10**9}, "limits are 1 and 65,536"),
+        ({"per_device_train_batch_size": 2**16, "max_length": 2**20}, "beyond the limit"),
+        ({"tune": "lora", "lora_targets": "q_proj,value"}, "no module 'value'"),
         ({"resume_from_checkpoint": "nowhere"}, "not a complete checkpoint"),
     ],
 )
@@ -103,13 +120,44 @@ def test_the_lora_recipe_saves_a_merged_model_that_equals_its_adapter(files, tmp
     torch.testing.assert_close(merged(tokens).logits, adapted(input_ids=tokens).logits, atol=1e-4, rtol=1e-4)
 
 
+def test_lora_targets_may_be_separated_by_commas(files, tmp_path):
+    (tmp_path / "recipe.yaml").write_text("tune: lora\nlora_targets: q_proj, v_proj\n")
+    run(tmp_path / "out", tmp_path / "recipe.yaml", model=files.llama, data=files.text)
+    names = changed(files.llama, tmp_path / "out")
+    assert {name.split(".")[-2] for name in names if ".splat." not in name} == {"q_proj", "v_proj"}
+
+
+def test_a_lora_trained_on_bfloat16_weights_is_saved_whole(files, tmp_path):
+    run(tmp_path, model=files.llama, data=files.text, tune="lora", dtype="bfloat16", learning_rate=1e-4)
+    name, adapter = "model.layers.0.mlp.up_proj", load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    down, up = (adapter[f"base_model.model.{name}.lora_{part}.weight"] for part in "AB")
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path).get_submodule(name).weight
+    update = saved - weights(files.llama)[f"{name}.weight"].bfloat16()
+    assert (update - 2 * up @ down).norm() < 0.01 * update.norm()
+
+
+def test_a_chat_is_trained_on_the_assistants_turns_unless_told_otherwise(files, tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.role }}:{{ turn.content }}<eos>{% endfor %}"
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"prompt": "Sky?", "completion": "Blue"}))
+    data = {"data": tmp_path / "chats.jsonl", "tokenizer": tmp_path / "tokenizer", "max_steps": 1}
+    tokens = tokenizer("user:Sky?<eos>assistant:Blue<eos>", return_tensors="pt").input_ids
+    logits = AutoModelForCausalLM.from_pretrained(files.llama)(tokens).logits
+    losses = torch.nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:], reduction="none")
+    for only, scored in ((None, losses[-5:]), (False, losses)):
+        loss = run(tmp_path / str(only), model=files.llama, **data, assistant_only=only)["train_loss"]
+        assert loss == pytest.approx(scored.mean().item(), rel=1e-4)
+
+
 def test_native_models_train_from_a_config_and_then_from_their_checkpoint(files, tmp_path):
     scratch = {"config": NATIVE, "tokenizer": files.llama, "data": files.text, "eval_data": files.text}
     scratch |= {"max_steps": 10, "learning_rate": 1e-2}
     assert run(tmp_path / "decoder", RECIPES / "pretrain.yaml", **scratch)["eval_loss"] < 5  # from ln 259 = 5.56
     assert run(tmp_path / "encoder", RECIPES / "masked_lm.yaml", **scratch)["eval_loss"] < 5
     scores = {"model": tmp_path / "encoder", "data": files.scores, "eval_data": files.scores}
-    assert -1 <= run(tmp_path / "scores", RECIPES / "regression.yaml", **scores, tune="lora")["eval_spearman"] <= 1
+    scores |= {"max_steps": 15, "learning_rate": 1e-2, "max_length": 64}
+    assert run(tmp_path / "scores", RECIPES / "regression.yaml", **scores, tune="lora")["eval_mse"] < 0.5  # from 1.25
     assert AutoConfig.from_pretrained(tmp_path / "scores").num_labels == 1
     with pytest.raises(ValueError, match="would see its targets"):
         run(tmp_path / "wrong", model=tmp_path / "encoder", data=files.text)
@@ -192,5 +240,7 @@ def test_resuming_equals_an_unbroken_run(files, tmp_path, options):
     common = {"model": files.llama, "tokenizer": files.llama, "data": files.classes, "max_steps": 5, "save_steps": 3}
     run(tmp_path / "whole", **common | options)
     shutil.copytree(tmp_path / "whole" / "checkpoint-3", tmp_path / "resumed" / "checkpoint-3")
+    shutil.copytree(tmp_path / "whole" / "checkpoint-5", tmp_path / "resumed" / "checkpoint-5")
+    (tmp_path / "resumed" / "checkpoint-5" / "trainer_state.json").write_text('{"best_')  # killed while writing it
     run(tmp_path / "resumed", **common | options, resume_from_checkpoint="last")
     assert largest_difference(tmp_path / "whole", tmp_path / "resumed") == 0

@@ -1,0 +1,115 @@
+import json
+
+import datasets
+import pytest
+from tiny import tiny_tokenizer
+
+from splat_hf.data.rows import Rows
+from splat_hf.training.examples import packed_examples
+
+# The layout of SmolLM2's: a system turn of its own, no generation tags, and no tool calls.
+UNTAGGED = (
+    "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind<|im_end|>\n{% endif %}"
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+)
+TAGGED = (
+    "{% for tool in tools or [] %}Tool {{ tool.function.name }}. {% endfor %}"
+    "{% for turn in messages %}[{{ turn.role }}]{% if turn.role == 'assistant' %}{% generation %}{{ turn.content }}"
+    "{% for call in turn.tool_calls %}{{ call.function.name }}({{ call.function.arguments.city }}){% endfor %}"
+    "<|im_end|>{% endgeneration %}{% else %}{{ turn.content }}<|im_end|>{% endif %}{% endfor %}"
+)
+CALL = {"type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+
+
+def turns(*contents):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
+
+
+def chat_tokenizer(template):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+@pytest.fixture
+def pack(tmp_path):
+    def examples(template, *records, length=128, suffix=".jsonl", **options):
+        """Each example's text, and its scored text."""
+        path, tokenizer = tmp_path / f"chats{suffix}", chat_tokenizer(template)
+        if suffix == ".parquet":
+            datasets.Dataset.from_list(list(records)).to_parquet(path)
+        else:
+            path.write_text("\n".join(map(json.dumps, records)))
+        return [
+            tuple(
+                tokenizer.decode([token for token in row[name] if token not in (-100, tokenizer.pad_token_id)])
+                for name in ("input_ids", "labels")
+            )
+            for row in packed_examples(Rows(path), tokenizer, length, **options)
+        ]
+
+    return examples
+
+
+@pytest.mark.parametrize("template", [UNTAGGED, TAGGED], ids=["untagged", "tagged"])
+def test_the_labels_are_the_assistants_tokens_and_their_end_marker(pack, template):
+    chat = turns("assistant", "assistant", "Café?", "Café!")
+    whole = chat_tokenizer(template).apply_chat_template(chat, tokenize=False)
+    assert pack(template, {"messages": chat}) == [(whole, "assistant<|im_end|>Café!<|im_end|>")]
+    assert (
+        whole.endswith(scored := pack(template, {"messages": chat}, assistant_only=False)[0][1]) and "Café?" in scored
+    )
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_tool_calls_are_scored_and_their_results_are_not(pack, suffix):
+    chat = [
+        {"role": "developer", "content": "Be brief"},
+        {"role": "user", "content": "Cold?"},
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "tool", "content": "-3"},
+        {"role": "assistant", "content": "Yes"},
+    ]
+    [(text, scored)] = pack(TAGGED, {"messages": chat, "tools": [{"function": {"name": "weather"}}]}, suffix=suffix)
+    assert text.startswith("Tool weather. [system]Be brief")
+    assert scored == "weather(Oslo)<|im_end|>Yes<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "scored"),
+    [
+        (UNTAGGED, {"prompt": "Sky?", "completion": "Blue"}, "Blue<|im_end|>"),
+        (None, {"prompt": "The sky is", "completion": " blue"}, " blue<eos>"),
+        (UNTAGGED, {"prompt": turns("a", "b", "c"), "completion": turns("c", "d")[1:]}, "d<|im_end|>"),
+        (UNTAGGED, {"messages": [*turns("a"), turns("a", "b")[1] | {"weight": 0}, *turns("c", "d")]}, "d<|im_end|>"),
+        (UNTAGGED, {"messages": turns("a", [{"type": "text", "text": "b"}])}, "b<|im_end|>"),
+    ],
+)
+def test_each_form_of_chat_scores_its_answer(pack, template, record, scored):
+    assert pack(template, record)[0][1] == scored
+
+
+def test_a_chat_that_fits_in_a_row_is_not_split_and_a_long_one_loses_no_answer(pack):
+    chat, long = turns("q" * 20, "a" * 20), "word " * 2000
+    assert [scored for _, scored in pack(TAGGED, *[{"messages": chat}] * 3, length=100)] == [
+        "a" * 20 + "<|im_end|>"
+    ] * 3
+    assert pack(TAGGED, {"messages": turns(long, long)}, length=2**15)[0][1] == long + "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "chat", "message"),
+    [
+        (None, turns("a", "b"), "line 1 is a chat, but the tokenizer has no chat template"),
+        (UNTAGGED, [{"role": "robot", "content": "a"}], "line 2: unknown role 'robot'"),
+        (UNTAGGED, turns("a"), "line 2: the assistant says nothing"),
+        (UNTAGGED, ["a"], "line 2: expected turns"),
+        (UNTAGGED, turns("a", "\ud83d"), "line 2: half of a character"),
+        (UNTAGGED, [*turns("a"), {"role": "assistant", "tool_calls": [CALL]}], "line 2: .* leaves tool calls out"),
+        ("{{ raise_exception('no') }}", turns("a", "b"), "line 1: the chat template refuses"),
+    ],
+)
+def test_a_chat_that_cannot_be_trained_on_names_its_line(pack, template, chat, message):
+    with pytest.raises(ValueError, match=message):
+        pack(template, {"messages": turns("a", "b")}, {"messages": chat})
