@@ -10,7 +10,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from splat_hf import convert
+from splat_hf.configuration.attached import is_decoder, key_heads
+from splat_hf.modeling.hosts.families import FAMILIES as TESTED
+from splat_hf.modeling.hosts.sites import attention_modules
 
+DECODERS, ENCODERS = ([name for name, row in TESTED.items() if row.kind == kind] for kind in ("decoder", "encoder"))
 VOCAB, PAD, EOS, MASK = 259, 256, 257, 258
 _WIDTH = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}
 _TOKENS = {"vocab_size": VOCAB, "pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": EOS}
@@ -51,20 +55,33 @@ def tiny_host(family="llama", auto=AutoModelForCausalLM, **config):
 
 
 def liven(model):
-    """Give the splat layers random weights, a decay near 1 and a read that carries real weight."""
+    """Give the splat layers and scorers random weights, a decay near 1 and a read that carries real weight."""
     generator = torch.Generator().manual_seed(1)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if ".splat." in name:
-                parameter.add_(0.15 * torch.randn(parameter.shape, generator=generator).to(parameter))
-                parameter.add_(3.0 if name.endswith("gate_bias") else 1.0 if name.endswith("log_temperature") else 0.0)
+    for name, tensor in model.state_dict().items():
+        if ".splat." in name and not name.endswith(("scorer.spread", "scorer.slope")):
+            tensor.add_(0.15 * torch.randn(tensor.shape, generator=generator).to(tensor))
+            tensor.add_(3.0 if name.endswith("gate_bias") else 1.0 if name.endswith("log_temperature") else 0.0)
     return model
 
 
-def tiny_converted(family="llama", auto=AutoModelForCausalLM, **options):
-    """Three layers, of which the middle one keeps softmax, with a window of 4 and 2 sinks."""
+def tiny_converted(family="llama", auto=AutoModelForCausalLM, host=None, **options):
+    """Three layers, of which the middle one keeps softmax, with a window of 4 and 2 sinks, as if calibrated.
+
+    A decoder's heads have unequal slots, 3 on average, and cap distances at 20.
+    """
     options = {"window": 4, "sinks": 2, "softmax_layers": [1], "num_anchors": 8} | options
-    return liven(convert(tiny_host(family, auto), **options))
+    host = host or tiny_host(family, auto)
+    slotted = is_decoder(host.config) and options["window"]
+    model = convert(host, **{"slots": 3} | options if slotted else options)
+    model.config.update({"calibrated": True, "untrained": False})
+    if slotted:
+        shares = [
+            [(layer + 3 * head) % 4 for head in range(key_heads(host.config))]
+            for layer in range(len(attention_modules(model)))
+        ]
+        model.config.update({"slot_shares": shares, "max_distance": 20})
+    model.build_layers()
+    return liven(model)
 
 
 def tiny_tokenizer():

@@ -29,19 +29,26 @@ def main(argv: list[str]) -> None:
         "--softmax-layers",
         type=layers,
         metavar="COUNT",
-        help="how many layers keep full attention, chosen by measurement, or a list such as 3,11 (default: a quarter; "
-        "0 gives constant memory)",
+        help="how many layers keep full attention, chosen by measurement; or, with a comma, which ones, as in 3,11 "
+        "or 3, (default: none, which gives constant memory; encoders: a quarter)",
     )
     add("--window", type=int, metavar="N", help="latest tokens attended to exactly (default: 64; 0 is pure splat)")
+    add(
+        "--slots",
+        type=int,
+        metavar="N",
+        help="earlier tokens that a decoder's KV head holds exactly, on average (default: a sixteenth of the model's "
+        "length, at least 128)",
+    )
     add("--sinks", type=int, metavar="N", help="first tokens attended to exactly (default: 4)")
-    add("--num-anchors", type=int, metavar="N", help="anchors in each KV head's codebook (default: 64)")
+    add("--num-anchors", type=int, metavar="N", help="anchors in each KV head's codebook (default: 16; encoders: 64)")
     add("--tokens", type=int, metavar="N", help="the training budget (default: 49152; encoders: 300000)")
-    add("--length", type=int, metavar="N", help="tokens in a training sequence (default: 1024; encoders: 256)")
+    add("--length", type=int, metavar="N", help="tokens in a training sequence (default: 2048; encoders: 256)")
     add(
         "--train",
         choices=("splat", "lora", "full"),
         help="what distillation changes beside the splat layers: nothing, a LoRA that is merged at the end, or the "
-        "layers' weights (default: lora; encoders: full)",
+        "layers' weights (default: no distillation; encoders: full)",
     )
     add(
         "--dtype",

@@ -1,36 +1,57 @@
 """The options of a converted checkpoint, and which of a host's layers they apply to."""
 
+import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 # A model made of sliding layers alone is converted only if they are at least this wide.
 WIDE_WINDOW = 1024
+LIMITS = {"window": (0, 2**17), "sinks": (0, 2**12), "num_anchors": (1, 2**12), "slots": (0, 2**20)}
 
 
 @dataclass
 class AttachedOptions:
-    """How splat attention is attached to a host.
+    """How splat attention is attached to a host. `with_defaults` gives a decoder its own defaults.
 
     Args:
         window: each token attends exactly to this many latest tokens, itself included (encoders: on both sides).
         sinks: and to this many first tokens of its document.
+        slots: and, in a decoder, to this many chosen tokens in between, on average over the KV heads.
         softmax_layers: the layers that keep full softmax attention.
         num_anchors: anchors in each KV head's codebook.
+        slot_shares: for each layer and KV head, its weight in sharing out the slots. None: equal shares, no scorer.
+        max_distance: a key further back is scored as if it stood there. None: half the host's length.
+        calibrated: whether the layers were fitted to the host. If not, their gates start shut.
+        untrained: whether those gates were still shut when the model was made or last saved.
+        address_turn, address_gain: keys are addressed as seen from this far on, and rotated features at this scale.
     """
 
     window: int = 64
     sinks: int = 4
     softmax_layers: list[int] = field(default_factory=list)
     num_anchors: int = 64
+    slots: int = 0
+    slot_shares: list[list[float]] | None = None
+    max_distance: int | None = None
+    calibrated: bool = False
+    untrained: bool = True
+    address_turn: int = 0
+    address_gain: float = 1.0
 
     def __post_init__(self) -> None:
-        for name, least in (("window", 0), ("sinks", 0), ("num_anchors", 1)):
-            value = getattr(self, name)
-            if type(value) is not int or value < least:
-                raise ValueError(f"`{name}` is {value!r}. Use a whole number of at least {least}.")
-        if self.sinks and not self.window:
-            raise ValueError("`sinks` has no effect with window=0. Set sinks=0 for pure splat, or give a window.")
+        for name, (least, most) in LIMITS.items():
+            require_count(name, getattr(self, name), least, most)
+        if self.max_distance is not None:
+            require_count("max_distance", self.max_distance, 1, 2**28)
+        for name in ("sinks", "slots"):
+            if getattr(self, name) and not self.window:
+                raise ValueError(
+                    f"`{name}` has no effect with window=0. Set {name}=0 for pure splat, or give a window."
+                )
         layers = self.softmax_layers
         if not isinstance(layers, list | tuple | range) or any(type(index) is not int for index in layers):
             raise ValueError(f"`softmax_layers` is {layers!r}. Use a list of layer indices.")
@@ -42,9 +63,65 @@ class AttachedOptions:
                 raise ValueError(
                     f"`softmax_layers` holds {index}, which is out of range. Use 0 to {host.num_hidden_layers - 1}."
                 )
-        reach = host_reach(host)
+        reach, shares = host_reach(host), self.slot_shares
         if reach is not None and self.window > reach:
             raise ValueError(f"`window` is {self.window}, but this model sees {reach} tokens. Use a smaller window.")
+        if self.slots and not is_decoder(host):
+            raise ValueError("`slots` has no effect on an encoder, which keeps no cache. Remove it.")
+        if shares is not None and (
+            [len(layer) for layer in shares] != [key_heads(host)] * host.num_hidden_layers
+            or not all(0 <= share < math.inf for layer in shares for share in layer)
+        ):
+            raise ValueError("`slot_shares` needs one number of at least 0 for each layer and KV head.")
+
+    def head_slots(self, host: PreTrainedConfig) -> dict[int, list[int]]:
+        """The slots of each splat layer's heads. They average `slots` exactly."""
+        layers, heads = [i for i in convertible_layers(host) if i not in self.softmax_layers], key_heads(host)
+        shares = [x + 1e-12 for i in layers for x in (self.slot_shares[i] if self.slot_shares else [1] * heads)]
+        # No head needs more slots than a table of learned positions has rows.
+        most = math.inf if getattr(host, "rope_parameters", None) else max(host_length(host), self.slots)
+        counts, slots, weight = [0] * len(shares), self.slots * len(shares), sum(shares)
+        for head in sorted(range(len(shares)), key=lambda head: -shares[head]):
+            counts[head] = int(min(round(slots * shares[head] / max(weight, shares[head])), most))
+            slots, weight = slots - counts[head], weight - shares[head]
+        return {layer: counts[place * heads : (place + 1) * heads] for place, layer in enumerate(layers)}
+
+
+def require_count(name: str, value: Any, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"`{name}` is {value!r}. Use a whole number from {least} to {most:,}.")
+
+
+def with_defaults(given: dict[str, Any], host: PreTrainedConfig, format_version: int | None = None) -> dict[str, Any]:
+    """Fill in the options that depend on the host, or that a checkpoint of an older format lacks."""
+    if format_version == 1:  # only: package
+        # Its frames were fitted to keys turned back by the query that evicts them, with the rotary's scale left on.
+        # Recording that leaves every weight as it is, so its adapters and Trainer checkpoints still fit.
+        rope = getattr(host, "rope_parameters", None) or {}
+        layer = {"layer_type": "full_attention"} if "full_attention" in rope else {}
+        kind = rope.get("full_attention", rope).get("rope_type", "default")
+        gain = 1.0 if kind == "default" else ROPE_INIT_FUNCTIONS[kind](host, **layer)[1] ** 2
+        fitted = {"calibrated": True, "untrained": False, "address_gain": gain}
+        if rope and is_decoder(host):
+            fitted |= {"address_turn": given.get("window", 64), "max_distance": host.max_position_embeddings - 1}
+        return fitted | given
+    if not is_decoder(host):
+        return given
+    return {"num_anchors": 16, "slots": max(host_length(host) // 16, 128) if given.get("window", 1) else 0} | given
+
+
+def is_decoder(host: PreTrainedConfig) -> bool:
+    family = host.model_type
+    return family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and family not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+
+def key_heads(host: PreTrainedConfig) -> int:
+    return getattr(host, "num_key_value_heads", None) or host.num_attention_heads
+
+
+def host_length(host: PreTrainedConfig) -> int:
+    """The furthest that the host was made to look."""
+    return host_reach(host) or getattr(host, "max_position_embeddings", 4096)
 
 
 def _sliding(host: PreTrainedConfig) -> list[bool]:

@@ -4,13 +4,13 @@ import dataclasses
 import os
 from typing import Any, ClassVar
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
-from .attached import AttachedOptions, convertible_layers
+from .attached import AttachedOptions, convertible_layers, is_decoder, with_defaults
 from .native import NativeOptions
 from .shipping import ENTRY, ShipsCode, write_code
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TASKS = ("CausalLM", "MaskedLM", "SequenceClassification", "TokenClassification", "QuestionAnswering")
 AUTO_CLASSES = {"AutoModel": "SplatModel"} | {
     f"AutoModelFor{task}": f"SplatFor{task}" for task in (*_TASKS, "ImageClassification")
@@ -70,7 +70,10 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
             backbone_config = AutoConfig.for_model(**backbone_config)
         kind = _OPTIONS["native" if backbone_config is None else "converted"]
         names = {field.name for field in dataclasses.fields(kind)}
-        options = kind(**{name: kwargs.pop(name) for name in names & kwargs.keys()})
+        given = {name: kwargs.pop(name) for name in names & kwargs.keys()}
+        if backbone_config is not None:  # only: converted
+            given = with_defaults(given, backbone_config, format_version)
+        options = kind(**given)
         # A saved config may hold whatever a user once set on it.
         if "transformers_version" not in kwargs:  # only: package
             _reject_unknown(kwargs, names, backbone_config)
@@ -116,10 +119,7 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         host = self.backbone_config
         if host is None:  # only: native
             return "native decoder" if self.is_causal else "native encoder"
-        two_sided = type(host) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(host, "is_decoder", False)
-        return (
-            "converted encoder" if two_sided or type(host) not in MODEL_FOR_CAUSAL_LM_MAPPING else "converted decoder"
-        )
+        return "converted decoder" if is_decoder(host) else "converted encoder"
 
     @property
     def splat_layers(self) -> list[int]:

@@ -25,6 +25,7 @@ def convert(
     sinks: int | None = None,
     softmax_layers: int | Sequence[int] | None = None,
     *,
+    slots: int | None = None,
     data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     tokenizer: Any = None,
     dtype: Any = None,
@@ -33,23 +34,25 @@ def convert(
 ) -> Any:
     """A Splat model with the weights and the head of `model`, which is left as it is.
 
-    Without `data` the splat layers are only attached: the result equals `model` on inputs no longer than the window,
-    and needs training for longer ones. With `data` they are trained, as `splat-hf convert` does.
+    Without `data` the splat layers are only attached, with their gates shut: the result is a plain window of `window`
+    + `slots` tokens until it is fine-tuned. With `data` they are fitted, as `splat-hf convert` does.
 
     Args:
         model: a loaded model, a Hub name or a folder.
         window: how many latest tokens each token attends to exactly. 0 is pure splat.
         sinks: how many first tokens it attends to exactly as well; 4 unless `window` is 0.
-        softmax_layers: the layers that keep full attention, or how many (a quarter by default). A count is placed by
-            measurement if there is `data`, and else spread evenly.
+        softmax_layers: the layers that keep full attention, or how many: by default none in a decoder, and a quarter
+            in an encoder. A count is placed by measurement if there is `data`, and else spread evenly.
+        slots: how many earlier tokens a decoder's KV head holds exactly, on average. By default a sixteenth of the
+            model's length, and at least 128.
         data: one or more files, folders or Hub data sets.
         tokenizer: the tokenizer or image processor for `data`, if it is not stored with the model.
         dtype, device_map: as in `from_pretrained`, when `model` is a name.
         options: the other fields of `Recipe`, such as `tokens`.
 
-    >>> splat = convert("HuggingFaceTB/SmolLM2-135M", window=64, sinks=4, softmax_layers=[0, 5])
+    >>> splat = convert("HuggingFaceTB/SmolLM2-135M", window=64, sinks=4, slots=512)
     """
-    recipe = Recipe.of(window=window, sinks=sinks, softmax_layers=softmax_layers, **options)
+    recipe = Recipe.of(window=window, sinks=sinks, softmax_layers=softmax_layers, slots=slots, **options)
     if data is None and (inert := sorted(options.keys() - {"num_anchors"}) + ["tokenizer"] * (tokenizer is not None)):
         raise ValueError(f"`{inert[0]}` has no effect without `data`. Pass data to train on, or remove it.")
     if isinstance(model, str | os.PathLike):

@@ -5,28 +5,22 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..configuration.attached import convertible_layers
 from ..configuration.config import AUTO_CLASSES, SplatConfig
 from ..modeling import public
-from ..modeling.attached.layer import HostCall, compact_rotary, unrotate
 from ..modeling.cache import carried_cache
-from ..modeling.hosts.attention import attention_modules
+from ..modeling.hosts.families import FAMILIES, family_of
 from ..modeling.hosts.model import new_layer
-from .teacher import input_device, standing_in
-
-DECODERS = (
-    *("llama", "qwen2", "qwen3", "mistral", "gpt2", "gpt_neox"),
-    *("gemma2", "gemma3_text", "phi3", "opt", "olmo2", "mixtral", "qwen3_moe"),
-)
-ENCODERS = ("bert", "roberta", "xlm-roberta", "distilbert", "modernbert", "vit")
+from ..modeling.hosts.sites import find_sites
+from .teacher import as_teacher, in_mode, input_device
 
 
 def check_host(config: PreTrainedConfig) -> None:
     """Refuse, from its config alone, a model that cannot be converted rightly."""
-    family = config.model_type
+    family, is_encoder = config.model_type, family_of(config).kind == "encoder"
     if family == "splat":
         raise ValueError("This model is already converted. Convert its original, or tune it with `splat-hf train`.")
     if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
@@ -34,24 +28,25 @@ def check_host(config: PreTrainedConfig) -> None:
     if getattr(config, "quantization_config", None):
         raise ValueError(f"This {family} model is quantised. Convert the original, and quantise the result.")
     is_decoder = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.get_text_config() is config
-    if family in ENCODERS and getattr(config, "is_decoder", False):
+    if is_encoder and getattr(config, "is_decoder", False):
         raise ValueError(f"This {family} model has is_decoder=True. It can be converted only as an encoder.")
-    if family not in ENCODERS and not is_decoder:
+    if not is_encoder and not is_decoder:
         raise _unsupported(family, "it is neither a text decoder nor a supported encoder")
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         raise _unsupported(family, "it is a decoder that was made bidirectional")
     if not convertible_layers(config):
         raise ValueError(f"This {family} model has no full-attention layer, so it is linear already.")
     with torch.device("meta"):
-        modules = attention_modules(transformers.AutoModel.from_config(config.__class__.from_dict(config.to_dict())))
+        trunk = transformers.AutoModel.from_config(config.__class__.from_dict(config.to_dict()))
+    modules = [trunk.get_submodule(site.name) for site in find_sites(trunk)]
     if len(modules) != config.num_hidden_layers:
         raise _unsupported(family, "its layers do not each have one attention on Transformers' attention interface")
-    if family not in ENCODERS and not all(getattr(module, "is_causal", False) for module in modules):
+    if not is_encoder and not all(getattr(module, "is_causal", False) for module in modules):
         raise _unsupported(family, "it is neither a text decoder nor a supported encoder")
 
 
 def _unsupported(family: str, reason: str) -> ValueError:
-    return ValueError(f"{family} cannot be converted: {reason}. Tested families: {', '.join(DECODERS + ENCODERS)}.")
+    return ValueError(f"{family} cannot be converted: {reason}. Tested families: {', '.join(FAMILIES)}.")
 
 
 def auto_class(config: PreTrainedConfig, host_name: str | None) -> Any:
@@ -71,7 +66,7 @@ def attach(host: PreTrainedModel, **options: Any) -> Any:
         raise ValueError(f"{type(host).__name__} has no Splat head. Load it with one of: {', '.join(AUTO_CLASSES)}.")
     kernel = "eager" if host.config._attn_implementation == "eager" else "sdpa"
     config = SplatConfig(host.config, name_or_path=host.name_or_path, attn_implementation=kernel, **options)
-    untested = family not in DECODERS + ENCODERS
+    untested = family not in FAMILIES
     training = host.training
     sample = torch.arange(3, 19, device=input_device(host)).unsqueeze(0) % getattr(host.config, "vocab_size", 19)
     expected = _hidden(host.eval(), sample) if untested else None
@@ -96,19 +91,6 @@ def _hidden(model: Any, tokens: Tensor, **kwargs: Any) -> Tensor:
     return model.base_model(input_ids=tokens, **{"use_cache": False} | kwargs).last_hidden_state.float()
 
 
-class _QueryRecorder(nn.Module):
-    """Runs the host's attention, and notes the queries as a splat layer would address them."""
-
-    def __init__(self, seen: list[Tensor]) -> None:
-        super().__init__()
-        self.seen = seen
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
-        assert call.teacher is not None
-        self.seen.append(unrotate(query, compact_rotary(call)).float())
-        return call.teacher()[0].transpose(1, 2)
-
-
 @torch.no_grad()
 def _check_behaviour(model: Any, tokens: Tensor, expected: Tensor) -> None:
     """An untested family may bias, rotate or cache in its own way. Run it, and refuse it unless all of this holds."""
@@ -118,18 +100,13 @@ def _check_behaviour(model: Any, tokens: Tensor, expected: Tensor) -> None:
         if not (got - want).norm() <= tolerance * want.norm():
             raise _unsupported(model.config.backbone_config.model_type, failure)
 
-    covering = copy.deepcopy(model.config)
-    covering.window = tokens.shape[1]
-    with standing_in(model, lambda site: new_layer(site, covering)):
+    with as_teacher(model):
         require(_hidden(model, tokens), expected, "its attention is not a plain softmax over dot products")
+    covering = model.config.attached_options()
+    covering.window = tokens.shape[1]
+    slots = covering.head_slots(model.config.backbone_config)
+    with in_mode(model, lambda module: new_layer(module, covering, slots[module.splat_site.layer])):
+        require(_hidden(model, tokens), expected, "its rotary embedding has another layout than Llama's")
         prefix = model.base_model(input_ids=tokens[:, :-1], use_cache=True)
         last = _hidden(model, tokens[:, -1:], use_cache=True, **carried_cache(prefix))
         require(last, expected[:, -1:], "it keeps a cache of its own kind")
-    if getattr(model.config, "rope_parameters", None):
-        here: list[Tensor] = []
-        shifted: list[Tensor] = []
-        for offset, seen in ((0, here), (100, shifted)):
-            with standing_in(model, lambda site, seen=seen: _QueryRecorder(seen)):  # type: ignore[misc]
-                _hidden(model, tokens, position_ids=torch.arange(tokens.shape[1], device=tokens.device)[None] + offset)
-        for pair in zip(shifted, here, strict=True):
-            require(*pair, "its rotary embedding has another layout than Llama's")

@@ -15,7 +15,8 @@ from transformers import Cache, PreTrainedConfig
 from ..data.rows import is_running_text, read_texts
 from ..data.tokens import batched, opening_tokens
 from ..modeling.cache import carried_cache
-from .attach import ENCODERS
+from ..modeling.hosts.families import family_of
+from .planting import Planter
 from .recipe import Recipe
 from .teacher import as_teacher, input_device
 
@@ -27,9 +28,6 @@ LEAST_SEQUENCES = HELD_OUT_SEQUENCES + 2
 SHUFFLED = 256  # sequences held in memory for shuffling
 MOST_SAMPLES = 1024  # sequences; a greater budget reads them again
 SAMPLING_CACHE = 2**30  # elements of keys and values
-PLANTED_SHARE = 0.25
-THINGS = ("ticket", "order", "locker", "parcel", "account", "badge", "invoice", "serial")
-OWNERS = ("red", "green", "northern", "second", "spare", "old", "guest", "final")
 
 
 @dataclass
@@ -50,10 +48,10 @@ class Calibration:
 def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrainedConfig, recipe: Recipe) -> Calibration:
     """Open files, folders or Hub data sets, and check that they hold enough."""
     length, name = recipe.sequence_length(host), " + ".join(sources)
-    if host.model_type == "vit":
+    if family_of(host).reads == "images":
         return _image_calibration(sources, preprocessor, length, recipe)
     readers = [read_texts(source, column=recipe.column, split=recipe.split, streaming=True) for source in sources]
-    if host.model_type in ENCODERS:
+    if family_of(host).kind == "encoder":
         return _encoder_calibration(readers, preprocessor, length, name)
     running = [is_running_text(source, recipe.split) for source in sources]
 
@@ -130,27 +128,11 @@ def _decoder_calibration(
     def batches(tokens: int, seed: int) -> Iterator[Batch]:
         generator = random.Random(seed)
         rows = _shuffled_forever(lambda: itertools.islice(sequences(), HELD_OUT_SEQUENCES, None), SHUFFLED, generator)
-        period = round(1 / PLANTED_SHARE)
-        rows = (_plant(row, tokenizer, generator) if index % period == 1 else row for index, row in enumerate(rows))
+        rows = map(Planter(tokenizer, generator), rows, itertools.count(1))
         return ({"input_ids": torch.tensor(group)} for group in batched(rows, max(tokens // length, 1)))
 
     held_out = [{"input_ids": torch.tensor([row])} for row in first[:HELD_OUT_SEQUENCES]]
     return Calibration(batches, held_out, tokenizer, length)
-
-
-def _plant(row: list[int], tokenizer: Any, generator: random.Random) -> list[int]:
-    """State a few random numbers in the first half and repeat them in the second: plain text rarely tests lookup."""
-    count = min((len(row) + 128) // 256, len(THINGS))
-    owners, things = generator.sample(OWNERS, count), generator.sample(THINGS, count)
-    places = []
-    for owner, thing in zip(owners, things, strict=True):
-        sentence = f" The {owner} {thing} number is {generator.randrange(1000, 1_000_000)}."
-        fact = tokenizer(sentence, add_special_tokens=False).input_ids
-        places += [(int(generator.uniform(*part) * len(row)), fact) for part in ((0.02, 0.4), (0.5, 0.8))]
-    planted = list(row)
-    for place, fact in sorted(places, reverse=True):
-        planted[place:place] = fact
-    return planted[: len(row)]
 
 
 def _encoder_calibration(readers: list[Iterable[str]], tokenizer: Any, length: int, name: str) -> Calibration:

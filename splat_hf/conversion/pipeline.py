@@ -1,30 +1,35 @@
-"""The steps of a conversion, in order: attach, transfer, select, transfer again, distil."""
+"""The steps of a conversion, in order: attach, measure importance, transfer, distil."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from accelerate import PartialState
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from .attach import ENCODERS, attach
-from .calibration import Calibration
+from ..configuration.attached import is_decoder, key_heads
+from .attach import attach
+from .calibration import Batch, Calibration
 from .distillation import distil
+from .importance import head_importance, measure_importance
 from .recipe import Recipe
-from .selection import select_layers
-from .teacher import splat_sites
-from .transfer import transfer
+from .teacher import fast_matmuls, splat_sites
+from .transfer import STEP_TOKENS, transfer
 from .workspace import Workspace
 
-# Transfer stops paying long before distillation does.
+# Where distillation follows, transfer stops paying long before it does.
 TRANSFER_SHARE, MOST_TRANSFER_TOKENS = 2 / 3, 65_536
+BATCH_STATES = 2**26  # numbers in the hidden states of a decoder's batch: a scorer learns best from many rows at once
 
 
-def what_to_train(host: PreTrainedModel, recipe: Recipe) -> str:
+def what_to_train(host: PreTrainedModel, recipe: Recipe) -> str | None:
+    """What distillation changes. None skips it."""
     offloaded = any(parameter.is_meta for parameter in host.parameters())
     if offloaded and recipe.train not in (None, "splat"):
         raise ValueError(f"train={recipe.train!r} cannot change weights that device_map offloads. Use train='splat'.")
-    return recipe.train or ("splat" if offloaded else "full" if host.config.model_type in ENCODERS else "lora")
+    return recipe.train or (None if is_decoder(host.config) else "splat" if offloaded else "full")
 
 
 def train_conversion(
@@ -40,39 +45,49 @@ def train_conversion(
     """
     state, config, dtype = PartialState(), host.config, host.dtype
     train, count, budget = what_to_train(host, recipe), recipe.kept_count(config), recipe.budget(config)
-    transfer_tokens = min(int(budget * TRANSFER_SHARE), MOST_TRANSFER_TOKENS)
-    trial_tokens = transfer_tokens // 4 if count else 0
-    options = recipe.attached_options(config, measured=True)
-    stages, options["softmax_layers"], saved = workspace.restore() or (0, options["softmax_layers"], {})
+    transfer_tokens = min(int(budget * TRANSFER_SHARE), MOST_TRANSFER_TOKENS) if train else budget
+    stages, options, saved = workspace.restore() or (0, recipe.attached_options(config, measured=True), {})
     frozen = {name for name, parameter in host.named_parameters() if not parameter.requires_grad}
     torch.manual_seed(recipe.seed)
     model = attach(host, **options).eval().requires_grad_(False)
-    for site in splat_sites(model).values():
-        site.splat.float().requires_grad_(True)
-    model.load_state_dict(saved, strict=False)
     calibration = calibrate(model)
+    rows = _rows(model, calibration, transfer_tokens, recipe.seed)
 
-    def finish(stage: int) -> None:
+    def finish(stage: int, tensors: dict[str, Tensor]) -> None:
         if state.is_main_process:
-            parameters = {name: value.detach() for name, value in model.named_parameters() if ".splat." in name}
-            workspace.save(stage, model.config.softmax_layers, parameters)
+            workspace.save(stage, options, tensors)
         state.wait_for_everyone()
 
-    if stages < 1 and count:
-        transfer(model, calibration, trial_tokens, seed=recipe.seed, fresh=True)
-        model.requires_grad_(False)
-        batches = min(max(budget // (24 * max(calibration.length, 1024)), 1), 4)
-        model.config.softmax_layers = select_layers(model, calibration, count, batches, recipe.seed + 1)
-        for index, site in splat_sites(model).items():
-            site.splat = None if index in model.config.softmax_layers else site.splat.requires_grad_(True)
-        finish(1)
-    if stages < 2:
-        transfer(model, calibration, transfer_tokens - trial_tokens, seed=recipe.seed + 2, fresh=not count)
-        finish(2)
+    def prepare_layers() -> None:
+        torch.manual_seed(recipe.seed)
+        model.config.update(options)
+        model.build_layers()
+        for site in splat_sites(model).values():
+            site.splat.float()
+
+    with fast_matmuls(model, rows[0]):
+        if stages < 1 and (count or options["slots"]):
+            measured = measure_importance(model, rows if options["slots"] else rows[:2], recipe.seed)
+            options |= _choose(model, measured, count, options["slots"])
+            saved = {str(layer): torch.cat(sums) for layer, sums in measured.items() if options["slots"]}
+            finish(1, saved)
+        prepare_layers()
+        if stages < 2:
+            together = max(BATCH_STATES // (config.hidden_size * calibration.length), 1)
+            importance = {int(layer): list(sums.split(together)) for layer, sums in saved.items()}
+            if is_decoder(config):
+                rows = [{"input_ids": ids} for ids in torch.cat([row["input_ids"] for row in rows]).split(together)]
+            transfer(model, rows, calibration.length, importance)
+            finish(2, {name: tensor for name, tensor in model.state_dict().items() if ".splat." in name})
+        else:
+            model.load_state_dict(saved, strict=False)
     if before_distillation is not None:
         before_distillation(model, calibration)
-    distil(model, calibration, budget - transfer_tokens, train, workspace.folder / "distillation", recipe.seed + 3)
+    if train:
+        distil(model, calibration, budget - transfer_tokens, train, workspace.folder / "distillation", recipe.seed + 3)
 
+    for site in splat_sites(model).values():
+        site.splat.to(dtype)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
@@ -80,3 +95,25 @@ def train_conversion(
         if not parameter.is_meta and not parameter.isfinite().all():
             raise ValueError(f"Training diverged: {name} is not finite. Convert in bfloat16 or float32.")
     return model
+
+
+def _rows(model: Any, calibration: Calibration, tokens: int, seed: int) -> list[Batch]:
+    """About `tokens` tokens: a decoder's in batches small enough for a backward pass, and an encoder's for 8 steps."""
+    size = max(STEP_TOKENS, calibration.length) * (1 if is_decoder(model.config.backbone_config) else 8)
+    size = min(size, max(tokens, calibration.length))
+    return list(itertools.islice(calibration.batches(size, seed), max(round(tokens / size), 1)))
+
+
+def _choose(model: Any, measured: dict[int, list[Tensor]], count: int | None, slots: int) -> dict[str, Any]:
+    """The most important layers keep softmax, and a head's share of the slots is its share of the importance."""
+    heads = {layer: head_importance(sums) for layer, sums in measured.items()}
+    mean, host = torch.stack(list(heads.values())).mean(), model.config.backbone_config
+    if not mean.isfinite():
+        raise ValueError("The model's gradients are not finite. Convert in bfloat16 or float32.")
+    chosen: dict[str, Any] = {}
+    if count:
+        chosen["softmax_layers"] = sorted(sorted(heads, key=lambda layer: -heads[layer].sum())[:count])
+    if slots:
+        shares = [heads[i] / mean if i in heads else torch.ones(key_heads(host)) for i in range(host.num_hidden_layers)]
+        chosen["slot_shares"] = [[round(share, 4) for share in layer.tolist()] for layer in shares]
+    return chosen

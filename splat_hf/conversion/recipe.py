@@ -7,13 +7,20 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from ..configuration.attached import AttachedOptions, convertible_layers, host_reach
-from ..modeling.hosts.model import position_limit
-from .attach import ENCODERS
+from ..configuration.attached import (
+    AttachedOptions,
+    convertible_layers,
+    host_length,
+    is_decoder,
+    require_count,
+    with_defaults,
+)
+from ..modeling.hosts.families import family_of, position_limit
 
 TRAINED = ("splat", "lora", "full")
 DECODER_TOKENS, ENCODER_TOKENS = 49_152, 300_000
-DECODER_LENGTH, ENCODER_LENGTH = 1024, 256
+DECODER_LENGTH, ENCODER_LENGTH = 2048, 256
+LIMITS = {"tokens": (1, 2**32), "length": (2, 2**20), "seed": (0, 2**31)}
 
 
 @dataclass
@@ -21,18 +28,20 @@ class Recipe:
     """What to attach and how hard to train it. A field left at None gets the default that suits the model.
 
     Args:
-        window, sinks, num_anchors: see `AttachedOptions`.
+        window, sinks, slots, num_anchors: see `AttachedOptions`.
         softmax_layers: the layers that keep full attention, or how many.
         tokens: the tokens that transfer and distillation read, together.
         length: the tokens in each training sequence.
         train: what distillation changes: the "splat" parameters, those and a "lora", or the "full" weights.
+            By default a decoder is not distilled.
         column, split: which text of a table or a data set to read.
     """
 
     window: int = 64
     sinks: int | None = None
     softmax_layers: int | Sequence[int] | None = None
-    num_anchors: int = 64
+    slots: int | None = None
+    num_anchors: int | None = None
     tokens: int | None = None
     length: int | None = None
     train: str | None = None
@@ -50,10 +59,9 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.sinks is None:
             self.sinks = 4 if self.window else 0
-        for name, least in (("tokens", 1), ("length", 2)):
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < least):
-                raise ValueError(f"`{name}` is {value!r}. Use a whole number of at least {least}.")
+        for name, (least, most) in LIMITS.items():
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name), least, most)
         if self.train not in (None, *TRAINED):
             raise ValueError(f"`train` is {self.train!r}. Use one of: {', '.join(TRAINED)}.")
 
@@ -66,13 +74,14 @@ class Recipe:
     def kept_count(self, host: PreTrainedConfig) -> int | None:
         """How many layers to keep as softmax, or None if they are named."""
         available = len(convertible_layers(host))
-        count = available // 4 if self.softmax_layers is None else self.softmax_layers
+        usual = 0 if is_decoder(host) else available // 4
+        count = usual if self.softmax_layers is None else self.softmax_layers
         if type(count) is not int:
             return None
         if not 0 <= count < available:
             raise ValueError(
-                f"`softmax_layers` is {count}, but this model has {available} layers to convert. "
-                f"Keep 0 to {available - 1} of them."
+                f"`softmax_layers` asks for a count of {count} layers, but this model has {available} to convert. "
+                f"Keep 0 to {available - 1} of them. Layers are named by a list: [3] in Python, `3,` in a command."
             )
         return count
 
@@ -81,21 +90,24 @@ class Recipe:
         kept, count, layers = self.softmax_layers, self.kept_count(host), convertible_layers(host)
         if count is not None:
             kept = [] if measured else [layers[(2 * i + 1) * len(layers) // (2 * count)] for i in range(count)]
-        return {"window": self.window, "sinks": self.sinks, "softmax_layers": kept, "num_anchors": self.num_anchors}
+        sizes = {name: getattr(self, name) for name in ("window", "sinks", "slots", "num_anchors")}
+        given = {name: size for name, size in sizes.items() if size is not None}
+        state = {"softmax_layers": kept, "calibrated": measured, "untrained": not measured}
+        return {"slots": 0} | with_defaults(given, host) | state
 
     def budget(self, host: PreTrainedConfig) -> int:
-        return self.tokens or (ENCODER_TOKENS if host.model_type in ENCODERS else DECODER_TOKENS)
+        return self.tokens or (DECODER_TOKENS if is_decoder(host) else ENCODER_TOKENS)
 
     def sequence_length(self, host: PreTrainedConfig) -> int:
         """The training length, which must reach beyond the window for the splat memory to have anything to learn."""
         near = self.window + (self.sinks or 0)
-        if host.model_type == "vit":
+        if family_of(host).reads == "images":
             length = (host.image_size // host.patch_size) ** 2 + 1
             if self.length is not None:
                 raise ValueError("`length` has no effect on an image model. Remove it.")
         else:
             limit = longest_input(host)
-            default = ENCODER_LENGTH if host.model_type in ENCODERS else DECODER_LENGTH
+            default = DECODER_LENGTH if is_decoder(host) else ENCODER_LENGTH
             length = self.length or min(max(default, 4 * self.window), limit)
             if length > limit:
                 raise ValueError(f"`length` is {length}, but this model sees {limit} tokens. Use a shorter length.")
@@ -109,4 +121,4 @@ class Recipe:
 
 def longest_input(host: PreTrainedConfig) -> int:
     """The longest input that the teacher was made for."""
-    return position_limit(host) or host_reach(host) or getattr(host, "max_position_embeddings", 4 * DECODER_LENGTH)
+    return position_limit(host) or host_length(host)

@@ -1,29 +1,26 @@
-"""Measure a conversion on held-out inputs, beside its teacher and two controls.
+"""Measure a conversion on held-out inputs, beside its teacher and the controls."""
 
-The controls ask whether the splat memory earns its place: one switches it off, and the other spends the same bytes
-on a longer plain window.
-"""
-
-import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cosine_similarity
 from tqdm.auto import tqdm
 
-from ..evaluation.perplexity import perplexity
-from ..evaluation.recall import passkey_recall
+from ..evaluation.perplexity import token_losses
+from ..evaluation.recall import needle_recall
 from ..modeling.cache import cache_bytes, carried_cache
-from ..modeling.hosts.model import new_layer
 from .calibration import Calibration
+from .controls import CONVERTED, KEYDIFF, SLOTS_ALONE, WINDOW, control
 from .recipe import longest_input
-from .teacher import as_teacher, on_device, splat_sites, standing_in
+from .teacher import as_teacher, fast_matmuls, in_mode, on_device, splat_sites
 
-DEPTHS = (0.1, 0.35, 0.6)
-RECALL_LENGTH = 512
+DEPTHS = (0.05, 0.17, 0.3, 0.42, 0.55, 0.7)
+SHORTEST_RECALL = 1024
+OTHER_BUDGETS = (1 / 10, 1 / 3)
 
 
 class Report:
@@ -37,48 +34,63 @@ class Report:
 
     def before_distillation(self, model: Any, calibration: Calibration) -> None:
         self.calibration = calibration
-        with tqdm(total=2 if model.can_generate() else 1, desc="Measuring the controls", unit="model") as progress:
-            with as_teacher(model):
-                self.rows["teacher"] = self._measure(model)
-            progress.update()
-            if model.can_generate():
-                window = same_memory_window(model)
-                with window_only(model, window):
-                    self.rows[f"window of {window}, same memory"] = self._measure(model)
-                progress.update()
+        with fast_matmuls(model, calibration.held_out[0]), as_teacher(model):
+            self.rows["teacher"] = self._measure(model)
 
     def finish(self, model: Any) -> dict[str, Any]:
-        """`rows` maps each variant to its figures. `shares` maps each splat layer to its splat read's mean weight."""
-        rows = {"teacher": self.rows["teacher"]}
-        shares: dict[int, float] = {}
-        with tqdm(total=2 if model.config.window else 1, desc="Measuring the result", unit="model") as progress:
-            rows["converted"] = self._measure(model)
-            with _recording_shares(model, shares), torch.no_grad():
+        """`rows` maps each variant to its figures, and `budgets` holds those of smaller caches.
+
+        `slots` maps each splat layer to its heads' slots, and `shares` to its splat read's mean weight.
+        """
+        config, budgets, shares = model.config, [], {}
+        names = [
+            CONVERTED,
+            *[SLOTS_ALONE, KEYDIFF] * bool(config.slots),
+            *[WINDOW] * bool(config.window or model.can_generate()),
+        ]
+        smaller = sorted({round(config.slots * part) for part in OTHER_BUDGETS} - {0}) if model.can_generate() else []
+        runs = [(name, None) for name in names] + [(name, slots) for slots in smaller for name in names[:2]]
+        with fast_matmuls(model, self.calibration.held_out[0]), torch.no_grad():
+            for name, slots in tqdm(runs, desc="Report", unit="model"):
+                with control(model, name, slots):
+                    if slots is None:
+                        self.rows[name] = self._measure(model)
+                    else:
+                        budgets.append({"model": name, "slots": slots} | self._decoder_row(model, recall=False))
+
+            def sharing(module: Any) -> Any:
+                def run(*inputs: Any) -> Tensor:
+                    shares[module.splat_site.layer] = module.splat.diagnose(*inputs)["share"].mean().nan_to_num().item()
+                    return module.splat(*inputs)
+
+                return run
+
+            with in_mode(model, sharing):
                 model.base_model(**on_device(model, self.calibration.held_out[0]))
-            progress.update()
-            if model.config.window:
-                with window_only(model, model.config.window):
-                    rows["splat branch off"] = self._measure(model)
-                progress.update()
-        return {"rows": rows | self.rows, "softmax_layers": model.config.softmax_layers, "shares": shares}
+        slots_of = {index: site.splat.slots for index, site in splat_sites(model).items() if config.slots}
+        layers = {"softmax_layers": config.softmax_layers, "slots": slots_of, "shares": shares}
+        return {"rows": self.rows, "budgets": budgets} | layers
 
     def _measure(self, model: Any) -> dict[str, Any]:
-        return self._decoder_row(model) if model.can_generate() else self._encoder_row(model)
+        return self._decoder_row(model, recall=True) if model.can_generate() else self._encoder_row(model)
 
-    def _decoder_row(self, model: Any) -> dict[str, Any]:
-        length, tokenizer = self.calibration.length, self.calibration.preprocessor
+    def _decoder_row(self, model: Any, recall: bool) -> dict[str, Any]:
+        """The held-out text in the longest windows that the teacher takes. A shorter length is their beginning."""
+        tokenizer = self.calibration.preprocessor
         sequences = torch.cat([batch["input_ids"] for batch in self.calibration.held_out])
         # The sequences are one stretch of text, but each may open with a beginning-of-text token.
         opening = int(sequences[0, 0] == tokenizer.bos_token_id and sequences[:, 0].unique().numel() == 1)
-        stretch = torch.cat([sequences[0, :opening], sequences[:, opening:].flatten()])[: longest_input(model.config)]
-        row: dict[str, Any] = {"perplexity": {}, "cache_bytes": {}}
-        for windows in (sequences[:2], stretch[None]) if len(stretch) > length else (sequences,):
-            with _recording_cache(model, row["cache_bytes"], windows.shape[1]):
-                row["perplexity"][windows.shape[1]] = perplexity(model, windows)
-        recall_length = min(max(RECALL_LENGTH, 8 * model.config.window), length)
-        if recall_length >= 128:
-            found = passkey_recall(model, tokenizer, stretch[opening:].tolist(), recall_length, DEPTHS)
-            row["passkey"] = {"length": recall_length, "found": sum(found), "trials": len(found)}
+        text = sequences[:, opening:].flatten()
+        room = min(len(text), longest_input(model.config) - opening)
+        windows = [torch.cat([sequences[0, :opening], part]) for part in text.unfold(0, room, room)]
+        longest, sizes = len(windows[0]), [0]
+        with _recording_cache(model, sizes):
+            losses = torch.stack([token_losses(model, window) for window in windows])
+        lengths = sorted({max(longest // 8, 2), max(longest // 2, 2), longest})
+        row = {"perplexity": {n: math.exp(losses[:, : n - 1].mean()) for n in lengths}, "cache_bytes": sizes[0]}
+        if recall and longest >= SHORTEST_RECALL:
+            found = needle_recall(model, tokenizer, text.tolist(), longest, DEPTHS)
+            row["passkey"] = {"length": longest, "found": sum(found), "trials": len(found)}
         return row
 
     @torch.no_grad()
@@ -97,50 +109,14 @@ class Report:
         return row
 
 
-def same_memory_window(model: Any) -> int:
-    """The plain window whose keys and values take as many bytes as a splat layer's window and fp32 memory."""
-    width = next(iter(splat_sites(model).values())).splat.anchors.shape[-1]
-    memory = 2 * model.config.num_anchors * (width + 1) * 4
-    return min(model.config.window + memory // (2 * width * model.dtype.itemsize), longest_input(model.config))
-
-
 @contextmanager
-def window_only(model: Any, window: int) -> Iterator[None]:
-    """Give each splat layer this window, and close its gate."""
-    config = copy.deepcopy(model.config)
-    config.update({"window": window, "num_anchors": 1, "sinks": config.sinks if config.window else 4})
-
-    def closed(site: Any) -> nn.Module:
-        layer = new_layer(site, config).requires_grad_(False)
-        layer.gate_bias.fill_(-torch.inf)
-        return layer
-
-    with torch.random.fork_rng([]), standing_in(model, closed):
-        yield
-
-
-@contextmanager
-def _recording_cache(model: Any, sizes: dict[int, int], length: int) -> Iterator[None]:
-    def use_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+def _recording_cache(model: Any, sizes: list[int]) -> Iterator[None]:
+    def use_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return args, kwargs | {"use_cache": True}
 
-    def record(module: nn.Module, args: Any, output: Any) -> None:
-        sizes[length] = cache_bytes(*carried_cache(output).values())
+    def record(module: Any, args: Any, output: Any) -> None:
+        sizes[0] = max(sizes[0], cache_bytes(*carried_cache(output).values()))
 
-    with model.register_forward_pre_hook(use_cache, with_kwargs=True), model.register_forward_hook(record):
+    trunk = model.get_decoder()
+    with trunk.register_forward_pre_hook(use_cache, with_kwargs=True), trunk.register_forward_hook(record):
         yield
-
-
-@contextmanager
-def _recording_shares(model: Any, shares: dict[int, float]) -> Iterator[None]:
-    indices = {site.splat: index for index, site in splat_sites(model).items()}
-
-    def record(layer: Any, args: tuple[Any, ...]) -> None:
-        shares[indices[layer]] = layer.diagnose(*args)["share"].mean().item()
-
-    handles = [layer.register_forward_pre_hook(record) for layer in indices]
-    try:
-        yield
-    finally:
-        for handle in handles:
-            handle.remove()

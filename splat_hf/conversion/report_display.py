@@ -16,7 +16,8 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
     cells = {f"perplexity at {length}": f"{value:.2f}" for length, value in row.get("perplexity", {}).items()}
     if passkey := row.get("passkey"):
         cells[f"pass keys at {passkey['length']}"] = f"{passkey['found']} of {passkey['trials']}"
-    cells |= {f"cache bytes at {length}": f"{size:,}" for length, size in row.get("cache_bytes", {}).items()}
+    if "cache_bytes" in row:
+        cells["cache MB"] = f"{row['cache_bytes'] / 1e6:.4g}"
     for kind in ("token", "pooled"):
         cells |= {f"{kind} cosine, {name}": f"{value:.4f}" for name, value in row.get(f"{kind}_cosine", {}).items()}
     return cells
@@ -28,9 +29,13 @@ def report_table(report: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
 
 
 def layer_summary(report: dict[str, Any]) -> str:
-    kept = ", ".join(map(str, report["softmax_layers"])) or "none"
+    kept = report["softmax_layers"]
+    lines = [f"Layers that keep softmax, by index: {kept}." if kept else "No layer keeps softmax."]
+    if report["slots"]:
+        slots = "; ".join(f"{index}: {' '.join(map(str, heads))}" for index, heads in report["slots"].items())
+        lines.append(f"Slots of each layer's KV heads: {slots}.")
     shares = ", ".join(f"{index}: {share:.0%}" for index, share in report["shares"].items())
-    return f"Softmax layers: {kept}.\n\nShare of each layer's output that its splat branch carries: {shares}."
+    return "\n\n".join([*lines, f"Share of each layer's output that its splat branch carries: {shares}."])
 
 
 def report_text(report: dict[str, Any]) -> str:
@@ -41,19 +46,27 @@ def report_text(report: dict[str, Any]) -> str:
 
 
 def draw_report(report: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
     quality, layers = figure.subplots(1, 2)
-    measure = "perplexity" if "perplexity" in report["rows"]["teacher"] else "token_cosine"
-    width = 0.8 / len(report["rows"])
-    for place, (name, row) in enumerate(report["rows"].items()):
-        places = [column - 0.4 + (place + 0.5) * width for column in range(len(row[measure]))]
-        quality.bar(places, list(row[measure].values()), width, label=name)
-    columns = [f"{name} tokens" if measure == "perplexity" else name for name in report["rows"]["teacher"][measure]]
-    quality.set_xticks(range(len(columns)), columns)
-    quality.set_ylabel("perplexity (lower is better)" if measure == "perplexity" else "cosine to the teacher")
-    layers.bar(list(report["shares"]), list(report["shares"].values()), color="C1")
+    for name, row in report["rows"].items():
+        if "perplexity" not in row:
+            quality.plot(list(row["token_cosine"]), list(row["token_cosine"].values()), "o", label=name)
+            quality.set_ylabel("cosine to the teacher")
+            continue
+        points, longest = [*(x for x in report["budgets"] if x["model"] == name), row], list(row["perplexity"])[-1]
+        sizes, values = [x["cache_bytes"] / 1e6 for x in points], [x["perplexity"][longest] for x in points]
+        quality.semilogx(sizes, values, "o-", label=name)
+        quality.set(xlabel="cache (MB)", ylabel=f"perplexity at {longest} tokens")
+    if report["slots"]:
+        for index, heads in report["slots"].items():
+            layers.plot([index] * len(heads), heads, "C1.")
+        layers.set_yscale("symlog", linthresh=10)
+        layers.set(ylabel="slots of each KV head", ylim=(0, None))
+    else:
+        layers.bar(list(report["shares"]), list(report["shares"].values()), color="C1")
+        layers.set(ylabel="share carried by the splat branch", ylim=(0, 1))
     layers.plot(report["softmax_layers"], [0] * len(report["softmax_layers"]), "C0^", clip_on=False)
-    layers.set(xlabel="layer (▲ keeps softmax)", ylabel="share carried by the splat branch", ylim=(0, 1))
+    layers.set_xlabel("layer (▲ keeps softmax)" if report["softmax_layers"] else "layer")
     layers.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     figure.legend(loc="outside upper center", ncols=len(report["rows"]), frameon=False)
     figure.savefig(path, dpi=110)

@@ -15,7 +15,8 @@ from transformers.utils import cached_file
 
 from ..configuration.config import AUTO_CLASSES
 from ..evaluation.loading import load_tokenizer
-from .attach import ENCODERS, auto_class
+from ..modeling.hosts.families import family_of
+from .attach import auto_class
 
 MOST_HASHED_BYTES = 2**32
 
@@ -23,7 +24,7 @@ MOST_HASHED_BYTES = 2**32
 def host_auto_class(config: PreTrainedConfig) -> Any:
     """The Auto class that loads a checkpoint with the head that it was saved with."""
     if not config.architectures:
-        return transformers.AutoModel if config.model_type in ENCODERS else transformers.AutoModelForCausalLM
+        return transformers.AutoModel if family_of(config).kind == "encoder" else transformers.AutoModelForCausalLM
     auto = auto_class(config, config.architectures[0])
     if auto is None:
         raise ValueError(
@@ -41,7 +42,7 @@ def load_host(source: str, config: PreTrainedConfig, dtype: Any, device_map: Any
 
 def load_preprocessor(source: str, config: PreTrainedConfig) -> Any:
     """The model's tokenizer, or its image processor."""
-    if config.model_type != "vit":
+    if family_of(config).reads == "text":
         return load_tokenizer(source, padding=False)
     try:
         return transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)

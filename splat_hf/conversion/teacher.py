@@ -1,4 +1,4 @@
-"""One model plays teacher and student: its splat layers are swapped for a while, and its weights are never copied."""
+"""One model plays teacher and student: its sites change mode for a while, and its weights are never copied."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,39 +11,54 @@ from torch.nn.functional import kl_div
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..modeling.hosts.attention import attention_modules
+from ..modeling.hosts.sites import attention_modules
 
 # A backward pass may keep about this many activations before layers are recomputed instead.
 ACTIVATION_BUDGET = 2**30
+HARMLESS = 1e-3  # a mismatch that is well below a conversion's own
 
 
 def splat_sites(model: nn.Module) -> dict[int, Any]:
     """The host attention modules that hold a splat layer, by layer index."""
-    return {index: module for index, module in enumerate(attention_modules(model)) if module.splat is not None}
+    return {module.splat_site.layer: module for module in attention_modules(model) if module.splat is not None}
 
 
 @contextmanager
-def standing_in(model: nn.Module, replace: Callable[[Any], nn.Module | None]) -> Iterator[None]:
-    """Swap each splat layer for `replace(host attention module)`. None gives the host's own attention back."""
-    layers = [(site, site.splat) for site in splat_sites(model).values()]
+def in_mode(model: nn.Module, mode_of: Callable[[Any], Any]) -> Iterator[None]:
+    """Give the site of each splat layer the mode `mode_of(host attention module)`."""
+    before = {module: module.splat_site.mode for module in splat_sites(model).values()}
     try:
-        for site, _ in layers:
-            site.splat = replace(site)
+        for module in before:
+            module.splat_site.mode = mode_of(module)
         yield
     finally:
-        for site, layer in layers:
-            site.splat = layer
+        for module, mode in before.items():
+            module.splat_site.mode = mode
 
 
 @contextmanager
 def as_teacher(model: Any) -> Iterator[None]:
-    kept = model.config.softmax_layers
-    model.config.softmax_layers = list(range(model.config.num_hidden_layers))
+    with in_mode(model, lambda module: "teacher"), torch.no_grad():
+        yield
+
+
+@contextmanager
+def fast_matmuls(model: Any, batch: dict[str, Tensor]) -> Iterator[None]:
+    """Let a CPU round the inputs of fp32 matmuls to bf16, unless that changes what the teacher makes of `batch`.
+
+    A processor without such instructions computes in fp32 all the same, but through oneDNN, which is the faster on AMD.
+    """
+    backend: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, sample = backend.fp32_precision, {name: x[:1, :256] for name, x in batch.items()}
     try:
-        with standing_in(model, lambda site: None), torch.no_grad():
-            yield
+        with as_teacher(model):
+            exact = outputs(model, sample)
+            backend.fp32_precision = "bf16"
+            if not mismatch(outputs(model, sample), exact, sample) < HARMLESS:
+                backend.fp32_precision = before
+        yield
     finally:
-        model.config.softmax_layers = kept
+        backend.fp32_precision = before
 
 
 @contextmanager

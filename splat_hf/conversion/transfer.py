@@ -4,6 +4,7 @@ The teacher reads one batch at a time. When it reaches a layer, that layer takes
 before the teacher moves on. So only one layer's activations exist at any time, however many tokens are read.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -14,19 +15,20 @@ from accelerate.utils import broadcast
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..modeling.attached.layer import AttachedAttention, HostCall, compact_rotary, unrotate
-from ..ops.layout import Layout
-from .calibration import Calibration
-from .teacher import gradient_scale, on_device, splat_sites, standing_in
+from ..modeling.attached.layer import AttachedAttention, HostCall, Reads
+from ..modeling.hosts.families import family_of
+from .calibration import Batch
+from .scoring import ScorerFit
+from .teacher import gradient_scale, in_mode, on_device, splat_sites
 
 STEP_TOKENS = 1024
-STEPS_PER_BATCH = 8
-PASSES = 4  # over each batch: a pass costs a layer less than the teacher's reading of it did
+ENCODER_PASSES, DECODER_PASSES = 4, 3  # over each batch: a pass costs a layer less than the teacher's reading of it did
+# A head learns nothing while it evicts nothing, so rows take turns at these parts of the slots.
+BUDGETS = (1 / 10, 1 / 10, 1 / 3, 1)
 PEAK_RATE = 2e-2
 # Relative step sizes. `strength` and `value_map` sum over a whole head, while a gate is a single number.
 RATE_SCALES = {"strength": 0.25, "value_map": 0.25, "gate_bias": 4.0, "gate_center": 0.0, "gate_log_gain": 0.0}
 USUAL_SPREAD = 1.5  # the standard deviation of a query's features, and of the window's logsumexp
-PROJECTIONS = ("o_proj", "c_proj", "out_proj", "out_lin", "dense", "Wo", "output.dense")
 
 
 def parameter_groups(layers: list[AttachedAttention], rate: float) -> list[dict[str, Any]]:
@@ -37,71 +39,90 @@ def parameter_groups(layers: list[AttachedAttention], rate: float) -> list[dict[
     return [{"params": parameters, "lr": rate * scale} for scale, parameters in scaled.items()]
 
 
-def transfer(model: Any, calibration: Calibration, tokens: int, *, seed: int, fresh: bool) -> None:
-    """Train on about `tokens` tokens. `fresh` layers are first centred on their inputs. Processes share out layers."""
-    step_tokens = max(STEP_TOKENS, calibration.length)
-    batch_tokens = min(step_tokens * STEPS_PER_BATCH, max(tokens, calibration.length))
-    count = max(round(tokens / batch_tokens), 1)
-    steps = max(batch_tokens // step_tokens, 1)
+def transfer(model: Any, batches: list[Batch], length: int, importance: dict[int, list[Tensor]]) -> None:
+    """Train on batches of rows up to `length` long. A layer with a scorer needs each batch's `importance`."""
     state, sites = PartialState(), splat_sites(model)
     owners = {site: place % state.num_processes for place, site in enumerate(sites.values())}
-    progress = tqdm(total=count * len(sites), desc="Transfer", unit="layer", disable=not state.is_main_process)
+    progress = tqdm(total=len(batches) * len(sites), desc="Transfer", unit="layer", disable=not state.is_main_process)
+    rows = max(STEP_TOKENS // length, 1)
+    steps = [max(_size(batch, length) // (rows * length), 1) for batch in batches]
 
-    def fitter(site: Any) -> nn.Module | None:
-        if owners[site] != state.process_index:
-            return None
+    def fitter(site: Any) -> Any:
+        if owners[site] != state.process_index:  # processes share out the layers
+            return "teacher"
         tick = lambda: progress.update(state.num_processes)  # noqa: E731
-        return LayerFit(site.splat, _output_projection(model, site), count, steps, fresh, tick)
+        return LayerFit(site.splat, _output_projection(model, site), steps, importance.get(site.splat_site.layer), tick)
 
-    with progress, standing_in(model, fitter), torch.no_grad():
-        for batch in itertools.islice(calibration.batches(batch_tokens, seed), count):
+    with progress, in_mode(model, fitter), torch.no_grad():
+        for batch in batches:
             uncached = {"use_cache": False} if hasattr(model.config, "use_cache") else {}
             model.base_model(**on_device(model, batch), **uncached)
     for site, owner in owners.items():
-        broadcast([parameter.data for parameter in site.splat.parameters()], from_process=owner)
+        broadcast([tensor.data for tensor in (*site.splat.parameters(), *site.splat.buffers())], from_process=owner)
 
 
-class LayerFit(nn.Module):
+def _size(batch: Batch, length: int) -> int:
+    return batch["input_ids"].numel() if "input_ids" in batch else len(batch["pixel_values"]) * length
+
+
+class LayerFit:
     """Stands in for a splat layer: trains it on what the teacher's attention makes of each batch, and returns that."""
 
     def __init__(
-        self,
-        layer: AttachedAttention,
-        project: nn.Module,
-        batches: int,
-        steps: int,
-        fresh: bool,
-        tick: Callable[[], Any],
+        self, layer: Any, project: nn.Module, steps: list[int], importance: list[Tensor] | None, tick: Callable[[], Any]
     ) -> None:
-        super().__init__()
-        self.layer, self.project, self.steps, self.fresh, self.tick = layer, project, steps, fresh, tick
-        groups = parameter_groups([layer], PEAK_RATE)
-        self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
-        total = batches * steps * PASSES
+        self.layer, self.project, self.steps, self.importance, self.tick = layer, project, steps, importance, tick
+        self.causal, self.batch = hasattr(layer, "store"), 0
+        self.passes = DECODER_PASSES if self.causal else ENCODER_PASSES
+        self.fit_scorer = ScorerFit(layer, len(steps)) if getattr(layer, "scorer", None) else None
+        self.optimizer = torch.optim.Adam(parameter_groups([layer], PEAK_RATE), betas=(0.9, 0.95), fused=True)
+        total = sum(steps) * self.passes
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: one_cycle(step, total))
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
         assert call.teacher is not None
-        target = call.teacher()[0].transpose(1, 2)
-        rows = torch.arange(len(query), device=query.device).tensor_split(self.steps)
-        pieces: list[Any] = [(query[r], key[r], value[r], _rows_of(call, r), target[r]) for r in rows if len(r)]
-        if self.fresh:
-            _center(self.layer, *pieces[0][:4])
-            self.fresh = False
+        target, steps = call.teacher(), self.steps[self.batch]
+        if self.fit_scorer is not None and self.importance is not None:
+            self.fit_scorer(key, value, self.importance[self.batch])
+        groups = [rows for rows in torch.arange(len(query), device=query.device).tensor_split(steps) if len(rows)]
+        calls = [_rows_of(call, rows) for rows in groups]
+        pieces = [
+            (
+                self._reader(index, query[rows], key[rows], value[rows], part),
+                part.layout,
+                part.layout.compact(target[rows]),
+            )
+            for index, (rows, part) in enumerate(zip(groups, calls, strict=True))
+        ]
+        if not self.batch:
+            _center(self.layer, query[groups[0]], key[groups[0]], pieces[0][0], calls[0])
         bias = self.project(target.new_zeros(1, 1, target.shape[1] * target.shape[3]))
-        for *inputs, wanted in itertools.islice(itertools.cycle(pieces), self.steps * PASSES):
+        for read, layout, wanted in itertools.islice(itertools.cycle(pieces), steps * self.passes):
             with torch.enable_grad():
-                error = self.layer(*inputs) - wanted
-                if inputs[3].layout.live is not None:
-                    error = error * inputs[3].layout.live[:, None, :, None]
+                error = self.layer.mix(read(), target.dtype) - wanted
+                if layout.live is not None:
+                    error = error * layout.compact_live[:, None, :, None]
                 loss = (self.project(error.transpose(1, 2).flatten(2)) - bias).float().square().mean()
                 # Layers differ in scale by orders of magnitude, and the log makes their gradients alike.
                 ((loss + 1e-20).log() * gradient_scale(target.dtype)).backward()
             self.optimizer.step()
             self.schedule.step()
             self.optimizer.zero_grad()
+        self.batch += 1
         self.tick()
         return target
+
+    def _reader(self, index: int, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Callable[[], Reads]:
+        """A decoder's exact read does not depend on what is trained, so it is made once for all passes."""
+        layer = self.layer
+        if not self.causal:
+            return lambda: layer.read(query, key, value, call)
+        store = layer.store
+        most = (key.shape[2] - store.window - store.sinks) // 2
+        slots = [min(round(slots * BUDGETS[index % len(BUDGETS)]), most) for slots in store.slots]
+        tokens, exact, state = layer.whole(query, key, value, call, dataclasses.replace(store, slots=slots))
+        memory = state["memory"]
+        return lambda: layer.reads(tokens, exact, {"memory": memory}, call)
 
 
 def one_cycle(step: int, total: int) -> float:
@@ -111,21 +132,15 @@ def one_cycle(step: int, total: int) -> float:
 
 
 def _rows_of(call: HostCall, rows: Tensor) -> HostCall:
-    layout = call.layout
-    live, starts = (None if x is None else x[rows] for x in (layout.live, layout.starts))
-    rotary = call.rotary and tuple(x if len(x) == 1 else x[rows] for x in call.rotary)
-    return HostCall(Layout(len(rows), layout.length, layout.device, live, starts), call.softmax, rotary)  # type: ignore[arg-type]
+    angles = call.angles and tuple(x if len(x) == 1 else x[rows] for x in call.angles)
+    return call._replace(layout=call.layout.part(rows), angles=angles)  # type: ignore[arg-type]
 
 
-def _center(layer: Any, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> None:
+def _center(layer: Any, query: Tensor, key: Tensor, read: Callable[[], Reads], call: HostCall) -> None:
     """Queries and keys lie in narrow cones, in which every cosine would look the same. Measure from their means."""
-    layout, rotary = call.layout, compact_rotary(call)
-    weight = layout.compact_flags(layout.live, True)[:, None, :, None].float()
+    layout = call.layout
+    weight = layout.compact(torch.ones_like(key[:, :1, :, :1], dtype=torch.float32))
     weight[:, :, : min(layer.sinks, layout.length - 1)] = 0
-    keys = layout.compact(key)
-    if hasattr(layer, "log_rate"):  # a decoder addresses a key as the query that pushes it out of the window sees it
-        keys, weight = keys.roll(layer.window, dims=2), weight.roll(layer.window, dims=2)
-        weight[:, :, : layer.window] = 0
 
     def mean(x: Tensor) -> Tensor:
         return (x * weight).sum(dim=(0, 2), keepdim=True)[0] / weight.sum().clamp_min(1)
@@ -134,18 +149,17 @@ def _center(layer: Any, query: Tensor, key: Tensor, value: Tensor, call: HostCal
         """By how much each head's spread exceeds the usual one, for which the gate's first values are meant."""
         return (mean((x - mean(x)).square()).mean(dim=-1, keepdim=True).sqrt() / USUAL_SPREAD).clamp_min(1).log()
 
-    queries = unrotate(layout.compact(query), rotary)
+    queries = layout.compact(query)
     layer.center[:, :-1] = mean(queries).unflatten(0, (key.shape[1], -1))
-    layer.center[:, -1] = mean(unrotate(keys, rotary))
-    if layer.window:
-        log_total = layer.read(query, key, value, call).log_total
+    layer.center[:, -1] = mean(layout.compact(key))
+    if (log_total := read().log_total) is not None:
+        log_total = torch.where(weight > 0, log_total, 0)
         layer.gate_center.copy_(mean(log_total))
         layer.gate_log_slope.copy_(-log_excess(log_total))
         layer.gate_log_gain.copy_(-log_excess(queries))
 
 
-def _output_projection(model: nn.Module, site: nn.Module) -> nn.Module:
+def _output_projection(model: Any, module: Any) -> nn.Module:
     """The linear map after the heads. An error counts as much as it survives that map."""
-    path = next(name for name, module in model.named_modules() if module is site)
-    nearby = dict(model.get_submodule(path.rpartition(".")[0]).named_modules()) | dict(site.named_modules())
-    return next((nearby[name] for name in PROJECTIONS if name in nearby), nn.Identity())
+    nearby = dict(model.get_submodule(module.splat_site.name.rpartition(".")[0]).named_modules())
+    return (nearby | dict(module.named_modules())).get(family_of(module.config).projection, nn.Identity())

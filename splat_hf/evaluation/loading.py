@@ -7,7 +7,7 @@ import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from ..export.hub import HUB_ID, is_local
-from ..modeling.hosts.model import position_limit
+from ..modeling.hosts.families import position_limit
 
 MAX_LENGTH = 2**22
 

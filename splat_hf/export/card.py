@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData, hf_hub_download, try_to_load_from_cache
 from transformers.utils import logging
 
-from ..modeling.hosts.model import position_limit
+from ..modeling.hosts.families import position_limit
 from ..modeling.saving import MEASURED, fingerprint, measured
 from .hub import ABSOLUTE_PATH, HUB_ID, TOKEN, UPLOADED_ID, escape, is_local, keep_private, public
 

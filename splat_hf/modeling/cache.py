@@ -12,7 +12,7 @@ Run = Callable[[State | None, int], tuple[Tensor, State]]
 
 
 class SplatCacheLayer(CacheLayerMixin):
-    """A dict of batch-first tensors whose size does not depend on how many tokens it has seen.
+    """A dict of batch-first tensors whose size has a bound, however many tokens it has seen.
 
     A state cannot forget a token. So while generation may still reject tokens (`record_past`), each call keeps the
     state before it and the function that advanced it, and `crop` runs that function again on the accepted tokens.
@@ -28,15 +28,21 @@ class SplatCacheLayer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, static_length: int | None = None) -> None:
-        super().__init__()
         self.static_length = static_length
         self.is_compileable = static_length is not None
         self.record_past = False
         self.reset()
 
+    @property
+    def keys(self) -> None:
+        """Whatever rebuilds a cache from its keys and values would silently drop the state."""
+        if self.state is not None:
+            raise AttributeError("A splat cache has a state in place of keys and values. Copy it with copy.deepcopy.")
+
+    values = keys
+
     def reset(self) -> None:
         self.state: State | None = None
-        self.derived: Any = None  # what the layer's decode step has worked out from its parameters
         self.seen: Any = 0
         self.history: list[tuple[State | None, Run, int]] = []
         self.is_initialized = False
@@ -78,6 +84,10 @@ class SplatCacheLayer(CacheLayerMixin):
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         self.record_past = True
+
+    def stop_recording(self) -> None:
+        self.record_past = False
+        self.history.clear()
 
     def crop(self, tokens_to_remove: int) -> None:
         """Drop the last `-tokens_to_remove` tokens, and make the others permanent."""

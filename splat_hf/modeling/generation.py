@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers.cache_utils import Cache
 
-from .cache import state_layer
+from .cache import carried_cache, state_layer
 
 
 class SplatGenerationMixin:
@@ -21,3 +21,12 @@ class SplatGenerationMixin:
                 for index in self.config.splat_layers:
                     layer = state_layer(cache, index)
                     layer.record_past = bool(generation_config.is_assistant)
+
+    def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
+        """Left recording, the cache would keep a copy of its state for each later step."""
+        try:
+            return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            for cache in carried_cache(kwargs).values():
+                for index in self.config.splat_layers:
+                    state_layer(cache, index).stop_recording()

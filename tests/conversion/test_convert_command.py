@@ -26,7 +26,7 @@ from splat_hf.conversion import checkpoint, distillation, pipeline, teacher
 from splat_hf.conversion.calibration import open_calibration
 from splat_hf.conversion.recipe import Recipe
 
-SMALL = ["--window", "4", "--length", "32", "--tokens", "384", "--num-anchors", "8"]
+SMALL = ["--window", "4", "--length", "32", "--tokens", "384", "--num-anchors", "8", "--slots", "4"]
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
@@ -49,7 +49,8 @@ def files(tmp_path_factory):
 
 
 def run(files, output, *options, model="llama"):
-    main(["convert", str(files / model), str(output), "--data", str(files / "text.txt"), *SMALL, *options])
+    sizes = SMALL if model == "llama" else SMALL[:-2]
+    main(["convert", str(files / model), str(output), "--data", str(files / "text.txt"), *sizes, *options])
 
 
 def contents(folder):
@@ -60,11 +61,13 @@ def test_a_conversion_saves_a_whole_checkpoint_and_prints_its_controls(files, tm
     before = contents(files)
     run(files, tmp_path, "--softmax-layers", "1", "--length", "128", "--tokens", "512")
     printed, report = capsys.readouterr().out, json.loads((tmp_path / "conversion.json").read_text())
-    assert list(report["rows"]) == ["teacher", "converted", "splat branch off", "window of 13, same memory"]
-    assert all(name in printed for name in [*report["rows"], "perplexity at 512", "pass keys", "cache bytes"])
-    sizes = {name: row["cache_bytes"]["512"] for name, row in report["rows"].items()}
-    assert sizes["splat branch off"] < sizes["converted"] < sizes["teacher"]
-    assert sizes["window of 13, same memory"] == pytest.approx(sizes["converted"], rel=0.01)
+    assert list(report["rows"]) == ["teacher", "converted", "slots alone", "KeyDiff", "plain window"]
+    assert all(name in printed for name in [*report["rows"], "perplexity at 512", "cache MB", "Slots of each"])
+    teachers, *others = (row["cache_bytes"] for row in report["rows"].values())
+    assert others == pytest.approx([others[0]] * 4, rel=0.01) and others[0] < teachers
+    assert len({row["perplexity"]["512"] for row in report["rows"].values()}) == 5
+    assert [row["cache_bytes"] < others[0] for row in report["budgets"]] == [True, True]
+    assert sum(map(sum, report["slots"].values())) == 4 * 2 * 2
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert model.config.softmax_layers == report["softmax_layers"] and len(report["shares"]) == 2
     assert model.generation_config.max_new_tokens == 7
@@ -80,17 +83,19 @@ def distance(model, host, ids):
 
 
 @pytest.mark.parametrize(
-    ("family", "train"), [("llama", "splat"), ("gpt2", "lora"), ("mixtral", "lora"), ("llama", "full"), ("bert", None)]
+    ("family", "train"),
+    [("llama", None), ("llama", "splat"), ("gpt2", "lora"), ("mixtral", "lora"), ("llama", "full"), ("bert", None)],
 )
 def test_training_brings_the_model_closer_to_its_teacher(files, family, train):
     host, tokenizer = tiny_host(family, AutoModel if family == "bert" else AutoModelForCausalLM), tiny_tokenizer()
-    options = {"window": 4, "softmax_layers": [1], "num_anchors": 8}
+    options = {"window": 4, "softmax_layers": [1], "num_anchors": 8, "slots": None if family == "bert" else 8}
     model = convert(host, **options, data=files / "text.txt", tokenizer=tokenizer, tokens=4096, length=256, train=train)
     ids = tokenizer((files / "text.txt").read_text()[:256], return_tensors="pt").input_ids
     assert distance(model, host, ids) < 0.9 * distance(convert(host, **options), host, ids)
     weights = model.state_dict()
     assert {name for name in weights if ".splat." not in name} == host.state_dict().keys()
-    assert all(torch.equal(weights[name], value) for name, value in host.state_dict().items()) == (train == "splat")
+    unchanged = all(torch.equal(weights[name], value) for name, value in host.state_dict().items())
+    assert unchanged == (family != "bert" and train in (None, "splat"))
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
@@ -116,7 +121,7 @@ def test_a_host_with_huge_scores_gets_a_gate_that_is_not_saturated(files):
     host, shares = tiny_host(), []
     for layer in host.model.layers:
         layer.self_attn.q_proj.weight.data *= 1000
-    model = convert(host, 4, 2, 0, data=files / "text.txt", tokenizer=tiny_tokenizer(), tokens=512, length=64)
+    model = convert(host, 4, 2, 0, data=files / "text.txt", tokenizer=tiny_tokenizer(), tokens=512, length=64, slots=2)
     splat = model.model.layers[0].self_attn.splat
     splat.register_forward_pre_hook(lambda layer, args: shares.append(layer.diagnose(*args)["share"]))
     model(tokens(1, 64))
@@ -136,14 +141,25 @@ def test_recomputing_layers_gives_the_same_weights_and_leaves_the_callers_seed(f
     state = torch.get_rng_state(), random.getstate()
     for budget in (teacher.ACTIVATION_BUDGET, 0):
         monkeypatch.setattr(teacher, "ACTIVATION_BUDGET", budget)
-        model = convert(host, 4, 2, 1, data=files / "text.txt", tokenizer=tiny_tokenizer(), tokens=256, length=32)
+        model = convert(
+            host,
+            4,
+            2,
+            1,
+            data=files / "text.txt",
+            tokenizer=tiny_tokenizer(),
+            tokens=256,
+            length=32,
+            slots=4,
+            train="lora",
+        )
         results.append(model.state_dict())
     assert_close(*results)
     assert torch.equal(torch.get_rng_state(), state[0]) and random.getstate() == state[1]
 
 
 def test_an_interrupted_run_is_no_checkpoint_and_resumes_to_the_same_weights(files, tmp_path, monkeypatch, capsys):
-    run(files, tmp_path / "whole", "--softmax-layers", "1")
+    run(files, tmp_path / "whole", "--softmax-layers", "1", "--train", "lora")
     steps, mismatch = [], distillation.mismatch
 
     def interrupted_once(*args):
@@ -154,13 +170,13 @@ def test_an_interrupted_run_is_no_checkpoint_and_resumes_to_the_same_weights(fil
 
     monkeypatch.setattr(distillation, "mismatch", interrupted_once)
     with pytest.raises(SystemExit, match="130"):
-        run(files, tmp_path / "broken", "--softmax-layers", "1")
+        run(files, tmp_path / "broken", "--softmax-layers", "1", "--train", "lora")
     assert not list((tmp_path / "broken").rglob("config.json"))
     with pytest.raises(SystemExit):
         run(files, tmp_path / "broken", "--softmax-layers", "2")
     assert "unfinished conversion with another softmax_layers" in capsys.readouterr().err
     monkeypatch.setattr(pipeline, "transfer", None)
-    run(files, tmp_path / "broken", "--softmax-layers", "1")
+    run(files, tmp_path / "broken", "--softmax-layers", "1", "--train", "lora")
     assert len(steps) == 4 + 1
     assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken")))
 
@@ -169,21 +185,29 @@ def test_an_interrupted_run_is_no_checkpoint_and_resumes_to_the_same_weights(fil
 def test_without_data_a_decoder_samples_its_own_text_in_half_precision(files, tmp_path, dtype):
     main(["convert", str(files / "llama"), str(tmp_path), *SMALL, "--dtype", dtype, "--softmax-layers", "0"])
     assert {weight.dtype for weight in load_file(tmp_path / "model.safetensors").values()} == {getattr(torch, dtype)}
-    sizes = json.loads((tmp_path / "conversion.json").read_text())["rows"]["converted"]["cache_bytes"]
-    assert sizes["32"] == sizes["128"]
+    rows = json.loads((tmp_path / "conversion.json").read_text())["rows"]
+    assert rows["converted"]["cache_bytes"] < rows["teacher"]["cache_bytes"]
 
 
 def test_an_offloaded_model_converts_as_a_resident_one_does(files, tmp_path):
     device_map = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
-    options = {"window": 4, "softmax_layers": 1, "data": files / "text.txt", "tokens": 256, "length": 32}
+    options = {
+        "window": 4,
+        "softmax_layers": 1,
+        "data": files / "text.txt",
+        "tokens": 256,
+        "length": 32,
+        "slots": 4,
+        "train": "splat",
+    }
     convert(files / "llama", **options, device_map=device_map | {"model.layers": "disk"}).save_pretrained(tmp_path)
-    expected = convert(files / "llama", **options, train="splat").state_dict()
+    expected = convert(files / "llama", **options).state_dict()
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), expected)
 
 
 def test_two_processes_share_one_conversion(files, tmp_path):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
-    options = ["--data", str(files / "text.txt"), *SMALL, "--softmax-layers", "1"]
+    options = ["--data", str(files / "text.txt"), *SMALL, "--softmax-layers", "1", "--train", "lora"]
     command = [
         *launch,
         "--main_process_port",
@@ -222,7 +246,7 @@ def test_a_vision_model_converts_on_a_folder_of_images(tmp_path):
     options = ["--data", str(tmp_path / "images"), "--window", "4", "--tokens", "2048"]
     main(["convert", str(tmp_path / "vit"), str(tmp_path / "out"), *options])
     rows = json.loads((tmp_path / "out" / "conversion.json").read_text())["rows"]
-    assert rows["converted"]["token_cosine"]["batch 0"] > rows["splat branch off"]["token_cosine"]["batch 0"]
+    assert rows["converted"]["token_cosine"]["batch 0"] > rows["plain window"]["token_cosine"]["batch 0"]
     assert (tmp_path / "out" / "preprocessor_config.json").exists()
 
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, Cache, LlamaConfig
 from ...conversion import convert
 from ...evaluation.loading import is_encoder, load_config, load_model
 from ...modeling.cache import cache_bytes, carried_cache
-from ...modeling.hosts.model import position_limit
+from ...modeling.hosts.families import position_limit
 from .measure import Rival, Workload, relative_error
 
 SMOLLM2_135M: dict[str, Any] = {

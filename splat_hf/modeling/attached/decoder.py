@@ -1,107 +1,150 @@
-"""The attached layer of a decoder: a prompt in spans, then one token at a time, from a constant-size state.
+"""The attached layer of a decoder, whose state has a bound at any length.
 
-A key enters the memory as it leaves the window, exactly W live tokens behind the current query. Turning it back by
-that *query's* rotary angles leaves the same rotation on every key, which the key frame absorbs. So the cache needs
-neither the keys' positions nor a second, unrotated copy of them.
+    new token → window → slots (the best-scoring tokens of each head) → splat memory (all the rest)
 
-The state holds `keys` and `values` [B, H, S + W, D] (see `ops_layout`), `memory` [B, H, 2K, D + 1] in fp32, and
-`count` [B], the length of the current document.
+The state is that of `store`, and `memory` [B, H, 2K, D + 1] in fp32. A query evicts at most one token from each head,
+which it writes to the memory and then reads with the rest.
 """
+
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import initialization as init
 
 from ...configuration.attached import AttachedOptions
-from ...ops.layout import take
-from ...ops.precision import state_dtype
+from ...ops.precision import no_autocast, state_dtype
 from ...ops.scan import causal_scan
-from ...ops.window import window_attention
+from ...ops.slots import EMPTY, NEVER, rank_of
 from ..cache import State
-from .layer import AttachedAttention, HostCall, Reads, compact_rotary, unrotate
-from .step import step
+from .layer import AttachedAttention, HostCall, Reads
+from .scorer import Scorer
+from .store import Exact, Store, Tokens
 
 # Tokens taken at once: few enough for a CPU's cache, or enough to fill an accelerator.
-CPU_SPAN, DEVICE_SPAN = 512, 16384
+CPU_SPAN, DEVICE_SPAN = 2048, 16384
 
 
 class CausalAttachedAttention(AttachedAttention):
     """Each KV head's memory fades by a learned rate for each token that it takes in."""
 
-    def __init__(self, query_heads: int, key_heads: int, head_dim: int, options: AttachedOptions) -> None:
+    def __init__(self, query_heads: int, key_heads: int, head_dim: int, options: AttachedOptions, **sight: Any) -> None:
+        """`sight` holds the fields of `Store` that differ between layers and hosts."""
         super().__init__(query_heads, key_heads, head_dim, options)
+        self.store = Store(options.window, options.sinks, **sight)
         self.log_rate = nn.Parameter(torch.empty(key_heads, 1))
+        self.scorer = None if options.slot_shares is None else Scorer(key_heads, head_dim)
         self.reset_parameters()
+
+    @property
+    def slots(self) -> list[int]:
+        return self.store.slots
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         super().reset_parameters()
         init.constant_(self.log_rate, -6.0)
-
-    def log_decay(self, dtype: torch.dtype) -> Tensor:
-        """[H, 1]. The memory fades at least as fast as the host's own sight ends."""
-        rate = self.log_rate.to(dtype).exp()
-        return -rate if self.reach is None else -1 / self.reach - rate
+        if self.scorer is not None:
+            self.scorer.reset_parameters()
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
-        length = query.shape[2]
+        length, cache = query.shape[2], call.cache
 
         def run(state: "State | None", count: int) -> "tuple[Tensor, State]":  # torch.compile would evaluate these
-            inputs = [x if count == length else x[:, :, :count] for x in (query, key, value)]
-            part = call if count == length else call._replace(layout=call.layout.first(count))
-            if count == 1 and state is not None and not torch.is_grad_enabled():
-                return step(self, inputs[0], inputs[1], inputs[2], part, state)
-            return self._prompt(inputs, part, state or self._empty_state(value))
+            part = call if count == length else call._replace(layout=call.layout.part(tokens=slice(count)))
+            tokens = _tokens(*(x if count == length else x[:, :, :count] for x in (query, key, value)), part)  # type: ignore[call-arg]
+            seen = 0 if cache is None else cache.seen
+            if cache is not None and cache.static_length is not None:  # it counts in a tensor, so take it to be full
+                seen = max(cache.static_length % NEVER - count, 0)
+            state = self._fitting(state, tokens.value)
+            if count == 1 and seen and not torch.is_grad_enabled():
+                state = self.store.with_room(state, seen + 1)
+                spans = iter([(tokens, self.store.step(tokens, state, seen, self.scorer, part), seen + 1)])
+            else:
+                spans = self.exact_spans(tokens, state, seen, part)
+            outputs = []
+            for span, exact, total in spans:
+                # Parameters that take no part would stall distributed training.
+                if exact.near is not None and total <= min(self.store.capacities) and not torch.is_grad_enabled():
+                    outputs.append(exact.near[0].transpose(1, 2))
+                else:
+                    outputs.append(self.mix(self.reads(span, exact, state, part), value.dtype).transpose(1, 2))
+            # Joined as [B, T, Hq, D], which is the layout that the host wants back.
+            output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+            return part.layout.restore(output.transpose(1, 2)), state
 
-        return run(None, length)[0] if call.cache is None else call.cache.advance(run, length)
+        return run(None, length)[0] if cache is None else cache.advance(run, length)
+
+    def _fitting(self, state: State | None, value: Tensor) -> State:
+        """A new dict with the state, or an empty one, in the dtype that the model has now."""
+        if state is None:
+            memory = value.new_zeros(*value.shape[:2], 2 * self.num_anchors, value.shape[-1] + 1)
+            state = self.store.empty(value) | {"memory": memory}
+        dtypes = {"keys": value.dtype, "values": value.dtype, "memory": state_dtype(value)}
+        return state | {name: state[name].to(dtype) for name, dtype in dtypes.items() if state[name].dtype != dtype}
+
+    def exact_spans(
+        self, tokens: Tokens, state: State, seen: int, call: HostCall
+    ) -> Iterator[tuple[Tokens, Exact, int]]:
+        """Each span, its exact read, and the most tokens that a document can have by its end. Updates the dict."""
+        size = CPU_SPAN if tokens.key.is_cpu and not torch.compiler.is_compiling() else DEVICE_SPAN
+        for index, vectors in enumerate(zip(*(x.split(size, dim=2) for x in tokens[:3]), strict=True)):
+            span = Tokens(*vectors, *(x if x is None else x[:, index * size : (index + 1) * size] for x in tokens[3:]))
+            exact, after = self.store.prompt(span, state, seen, self.scorer, call)
+            state.update(after)
+            seen += span.key.shape[2]
+            yield span, exact, seen
+
+    def reads(self, tokens: Tokens, exact: Exact, state: State, call: HostCall) -> Reads:
+        """Write the evicted tokens to the memory in the dict `state`, and read it."""
+        query_codes, appetite, key_codes, weight = self.address_apart(tokens.query, exact.key, call.rotary)
+        memory, writes = state["memory"], exact.writes.unsqueeze(-1)
+        # The memory fades at least as fast as the host's own sight ends.
+        log_decay = (-1 / (self.store.reach or torch.inf) - self.log_rate.to(memory.dtype).exp()) * exact.writes
+        starts = None if tokens.starts is None else tokens.starts.expand(len(memory), -1)
+        scan = causal_scan if writes.shape[2] > 1 else _scan_one
+        numerator, mass, state["memory"] = scan(
+            query_codes, key_codes * (weight * writes), exact.value, log_decay=log_decay, starts=starts, state=memory
+        )
+        reaches = writes.repeat_interleave(query_codes.shape[1] // writes.shape[1], dim=1)
+        return Reads(*(exact.near or (None, None)), numerator, mass.unsqueeze(-1), appetite, reaches, key_codes, writes)
+
+    def whole(
+        self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, store: Store | None = None
+    ) -> tuple[Tokens, Exact, State]:
+        """The exact part of a whole input with no cache, which does not depend on the layer's parameters."""
+        tokens = _tokens(query, key, value, call)
+        return tokens, *(store or self.store).prompt(tokens, self._fitting(None, tokens.value), 0, self.scorer, call)
 
     def read(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Reads:
-        inputs = [call.layout.compact(x) for x in (query, key, value)]
-        whole = slice(0, query.shape[2])
-        return self._read_span(inputs, compact_rotary(call), whole, call, self._empty_state(value))[0]
+        return self.reads(*self.whole(query, key, value, call), call)
 
-    def _empty_state(self, value: Tensor) -> State:
-        batch, heads, _, width = value.shape
-        return {
-            "keys": value.new_zeros(batch, heads, self.sinks + self.window, width),
-            "values": value.new_zeros(batch, heads, self.sinks + self.window, width),
-            "memory": value.new_zeros(batch, heads, 2 * self.num_anchors, width + 1, dtype=state_dtype(value)),
-            "count": value.new_zeros(batch, dtype=torch.long),
-        }
+    def diagnose(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> dict[str, Tensor]:
+        """Also `kept`, bool [B, H, T]: the tokens that sit in a slot at the end."""
+        state, layout = self.whole(query, key, value, call)[2], call.layout
+        rank, count, length = rank_of(state["standing"]), state["count"].unsqueeze(1), layout.length
+        slotted = (state["standing"] != EMPTY) & (rank >= self.sinks) & (rank < count - self.window)
+        token = rank - count + (length if layout.live is None else layout.live.sum(dim=1, keepdim=True))
+        kept = slotted.new_zeros(len(key), key.shape[1] * length + 1)
+        kept.scatter_(1, torch.where(slotted, state["heads"].long() * length + token + 1, 0), True)
+        kept = layout.restore(kept[:, 1:].reshape(*key.shape[:3], 1).float()).bool()[..., 0]
+        return super().diagnose(query, key, value, call) | {"kept": kept}
 
-    def _prompt(self, inputs: list[Tensor], call: HostCall, state: State) -> tuple[Tensor, State]:
-        layout, rotary = call.layout, compact_rotary(call)
-        size = CPU_SPAN if layout.device.type == "cpu" and not torch.compiler.is_compiling() else DEVICE_SPAN
-        pieces = [layout.compact(x).split(size, dim=2) for x in inputs]
-        outputs = []
-        for index, piece in enumerate(zip(*pieces, strict=True)):
-            span = slice(index * size, min((index + 1) * size, layout.length))
-            angles = rotary and [angle[:, :, span] for angle in rotary]
-            reads, state = self._read_span(list(piece), angles, span, call, state)
-            outputs.append(self.mix(reads, inputs[2].dtype).transpose(1, 2))
-        # Joined as [B, T, Hq, D], which is the layout that the host wants back.
-        return layout.restore(torch.cat(outputs, dim=1).transpose(1, 2)), state
 
-    def _read_span(
-        self, inputs: list[Tensor], rotary: list[Tensor] | None, span: slice, call: HostCall, state: State
-    ) -> tuple[Reads, State]:
-        query, key, value = inputs
-        plan = call.layout.prompt_plan(span, state["count"], self.window, self.sinks, self.reach)
-        keys, values = torch.cat([state["keys"], key], dim=2), torch.cat([state["values"], value], dim=2)
-        near = log_total = None
-        if self.window:
-            near, log_total = window_attention(query, keys, values, plan.block_keys, plan.block_bias, call.softmax)
-        leaving = unrotate(take(keys, plan.leaving), rotary)
-        query_codes, appetite, key_codes, weight = self.address_apart(unrotate(query, rotary), leaving)
-        writes = plan.writes[:, None, :, None]
-        numerator, mass, memory = causal_scan(
-            query_codes,
-            key_codes * (weight * writes),
-            take(values, plan.leaving),
-            log_decay=self.log_decay(state_dtype(value)) * writes[..., 0],
-            starts=plan.starts,
-            state=state["memory"],
-        )
-        reads = Reads(near, log_total, numerator, mass.unsqueeze(-1), appetite, writes, key_codes, writes)
-        kept = {"keys": take(keys, plan.slots), "values": take(values, plan.slots)}
-        return reads, kept | {"memory": memory, "count": plan.document_length.clone()}
+def _tokens(query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tokens:
+    layout = call.layout
+    query, key, value = (layout.compact(x.to(value.dtype)) for x in (query, key, value))
+    return Tokens(query, key, value, layout.compact_live, layout.starts, layout.positions)
+
+
+def _scan_one(
+    query: Tensor, key: Tensor, value: Tensor, *, log_decay: Tensor, starts: Tensor | None, state: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The step form of `causal_scan`."""
+    decay = log_decay.exp() if starts is None else log_decay.exp() * ~starts.unsqueeze(1)
+    state = torch.addcmul(state * decay.unsqueeze(-1), key.mT, pad(value, (0, 1), value=1.0).to(state.dtype))
+    with no_autocast(state):
+        read = (query.to(state.dtype).reshape(*key.shape[:2], -1, key.shape[-1]) @ state).view(*query.shape[:3], -1)
+    return read[..., :-1], read[..., -1], state

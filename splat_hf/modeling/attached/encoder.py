@@ -6,9 +6,10 @@ from torch.nn.functional import pad
 
 from ...configuration.attached import AttachedOptions
 from ...ops.precision import state_dtype
+from ...ops.rotary import turn
 from ...ops.scan import causal_scan
 from ...ops.window import two_sided_blocks, window_attention
-from .layer import AttachedAttention, HostCall, Reads, compact_rotary, unrotate
+from .layer import AttachedAttention, HostCall, Reads
 
 
 class EncoderAttachedAttention(AttachedAttention):
@@ -22,12 +23,12 @@ class EncoderAttachedAttention(AttachedAttention):
         return call.layout.restore(self.mix(self.read(query, key, value, call), value.dtype))
 
     def read(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Reads:
-        layout, rotary = call.layout, compact_rotary(call)
+        layout, rotary = call.layout, call.rotary
         query, key, value = (layout.compact(x) for x in (query, key, value))
-        live = layout.compact_flags(layout.live, True)
-        token = torch.arange(layout.length, device=layout.device)
+        token = torch.arange(layout.length, device=key.device)
+        live = (token >= 0).expand(len(key), -1) if layout.live is None else layout.compact_live
         writes = (live & (token >= self.sinks))[:, None, :, None]
-        query_codes, appetite, key_codes, weight = self.address_apart(unrotate(query, rotary), unrotate(key, rotary))
+        query_codes, appetite, key_codes, weight = self.address_apart(query, key, rotary)
         written, value = key_codes * (weight * writes), value.to(key_codes.dtype)
         if not self.window:
             memory = written.mT @ pad(value, (0, 1), value=1.0)
@@ -35,7 +36,10 @@ class EncoderAttachedAttention(AttachedAttention):
             numerator, mass = read.flatten(1, 2).to(state_dtype(value)).split([value.shape[-1], 1], dim=-1)
             return Reads(None, None, numerator, mass, appetite, writes, key_codes, writes)
 
-        blocks = two_sided_blocks(live, self.window, self.sinks)
+        if call.angles is not None:
+            angles = [layout.compact(x.expand(len(key), -1, -1).unsqueeze(1)) for x in call.angles]
+            query, key = turn(query, *angles), turn(key, *angles)
+        blocks = layout.once((self.window, self.sinks), lambda: two_sided_blocks(live, self.window, self.sinks))
         near, log_total = window_attention(query, key, value.to(key.dtype), *blocks, call.softmax)
         # One scan each way. Subtracting the window from a sum over all tokens would lose a faint read in rounding.
         left = _read_before(query_codes, written, value, self.window)

@@ -1,17 +1,17 @@
 """The splat layer that is attached to a host's attention: the parameters and maths of decoders and encoders alike.
 
-    near, lse = exact softmax over the window and the sinks
+    near, lse = exact softmax over the sinks, the slots and the window
     far       = numerator / mass, a splat read of every other token
     output    = near + σ(log mass + a·q + b − c·(lse − l)) · (far + far·M − near)
 
-With nothing beyond the window the output is exactly `near`, which is what the host computes.
+While nothing lies beyond those the output is exactly `near`, which is what the host computes.
 
 Shapes: B batch, H key/value heads, G query heads for each, Hq = H·G, T tokens, D head width, K anchors.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +19,15 @@ from transformers import initialization as init
 
 from ...configuration.attached import AttachedOptions
 from ...ops.address import oriented_code
+from ...ops.attend import Softmax
 from ...ops.layout import Layout
 from ...ops.precision import matmul_dtype
-from ...ops.window import Softmax
-from ..cache import SplatCacheLayer
+from ...ops.rotary import Rotary, turn
 
 TEMPERATURE = 0.1
 WRITE_RANGE = 4.0  # write strengths lie within exp(±4), so no token can drown the memory
 LEAST_MASS = 1e-9
+OPENING_RATE = 30.0  # lets a short run, at the learning rates of fine-tuning, open a shut gate
 # Each KV head has G + 1 frames: one for each of its query heads, then one for its keys.
 QUERIES, KEYS = slice(None, -1), slice(-1, None)
 
@@ -36,9 +37,10 @@ class HostCall(NamedTuple):
 
     layout: Layout
     softmax: Softmax
-    rotary: tuple[Tensor, Tensor] | None = None  # cos and sin [B or 1, T, rotated width]
-    cache: SplatCacheLayer | None = None
-    teacher: Callable[[], tuple[Tensor, Tensor | None]] | None = None  # runs the host's own attention instead
+    rotary: Rotary | None = None  # the host leaves its queries and keys unrotated, for the layer to rotate
+    cache: Any = None  # a `SplatCacheLayer`
+    teacher: Callable[[], Tensor] | None = None  # the host's own attention, [B, Hq, T, D]
+    angles: tuple[Tensor, Tensor] | None = None  # the host's own arguments for `turn`, [B or 1, T, R]
 
 
 class Reads(NamedTuple):
@@ -49,22 +51,21 @@ class Reads(NamedTuple):
     numerator: Tensor  # [B, Hq, T, D]
     mass: Tensor  # [B, Hq, T, 1]
     appetite: Tensor  # [B, Hq, T, 1]: a·q
-    reaches: Tensor  # [B, 1, T, 1]: nonzero where some token lies beyond the window
+    reaches: Tensor  # bool [B, Hq or 1, T, 1]: whether some token lies beyond the exact ones
     write_codes: Tensor  # [B, H, T, 2K]
-    writes: Tensor  # [B, 1, T, 1]: nonzero where that code was written
+    writes: Tensor  # bool [B, H or 1, T, 1]: whether that code was written
 
 
 class AttachedAttention(nn.Module):
-    """Window attention plus a splat memory, on the host's own queries, keys and values.
+    """Exact attention plus a splat memory, on the host's own queries, keys and values before their rotation.
 
     `forward(query [B, Hq, T, D], key [B, H, T, D], value [B, H, T, D], call)` returns [B, Hq, T, D].
     """
 
-    reach: int | None = None  # how far back the host's layer sees, if not all the way
-
     def __init__(self, query_heads: int, key_heads: int, head_dim: int, options: AttachedOptions) -> None:
         super().__init__()
         self.window, self.sinks, self.num_anchors = options.window, options.sinks, options.num_anchors
+        self.address_turn, self.address_gain = options.address_turn, options.address_gain
         frames = (key_heads, query_heads // key_heads + 1)
         self.center = nn.Parameter(torch.empty(*frames, 1, head_dim))
         self.frame = nn.Parameter(torch.empty(*frames, head_dim, head_dim))
@@ -78,6 +79,9 @@ class AttachedAttention(nn.Module):
             self.gate_log_slope = nn.Parameter(torch.empty(query_heads, 1, 1))  # c
             self.gate_log_gain = nn.Parameter(torch.empty(query_heads, 1, 1))  # the length of a's unit
             self.gate_center = nn.Parameter(torch.empty(query_heads, 1, 1))
+        # An uncalibrated memory would only add noise. A factor of 0 shuts it out exactly, and still has a gradient.
+        shut = self.window and not options.calibrated
+        self.opening = nn.Parameter(torch.empty(query_heads, 1, 1)) if shut else None
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -93,6 +97,8 @@ class AttachedAttention(nn.Module):
             init.zeros_(self.gate_log_slope)
             init.zeros_(self.gate_log_gain)
             init.zeros_(self.gate_center)
+        if self.opening is not None:
+            init.zeros_(self.opening)
 
     def address_parameters(self) -> Iterator[nn.Parameter]:
         return self.parameters()
@@ -109,11 +115,15 @@ class AttachedAttention(nn.Module):
         codes = oriented_code(framed.flatten(2, 3).to(x.dtype), self.anchors, temperature)
         return codes.unflatten(2, x.shape[2:4]), strength.to(x.dtype)
 
-    def address_apart(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def address_apart(self, query: Tensor, key: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Query codes [B, Hq, T, 2K], a·q [B, Hq, T, 1], key codes [B, H, T, 2K] and write strengths [B, H, T, 1]."""
+        if rotary is not None and (self.address_turn or self.address_gain != 1):
+            cos, sin = rotary.angles(rotary.frequencies.new_tensor([0, -self.address_turn]))
+            query, key = (turn(x, *(self.address_gain * y[i] for y in (cos, sin))) for i, x in enumerate((query, key)))
         query_codes, appetite = self.address(query.unflatten(1, (key.shape[1], -1)), QUERIES)
         key_codes, strength = self.address(key.unsqueeze(2), KEYS)
-        return query_codes.flatten(1, 2), appetite.flatten(1, 2), key_codes.squeeze(2), write_weight(strength[:, :, 0])
+        weight = (torch.tanh(strength[:, :, 0] / WRITE_RANGE) * WRITE_RANGE).exp()
+        return query_codes.flatten(1, 2), appetite.flatten(1, 2), key_codes.squeeze(2), weight
 
     def share(self, reads: Reads) -> Tensor:
         """The weight of the splat read in the output, [B, Hq, T, 1]."""
@@ -121,7 +131,8 @@ class AttachedAttention(nn.Module):
             return torch.ones_like(reads.mass)
         slope, gain = (x.to(reads.mass.dtype).exp() for x in (self.gate_log_slope, self.gate_log_gain))
         logit = (reads.mass + LEAST_MASS).log() + gain * reads.appetite + self.gate_bias
-        return torch.addcmul(logit, slope, self.gate_center - reads.log_total).sigmoid() * reads.reaches
+        share = torch.addcmul(logit, slope, self.gate_center - reads.log_total).sigmoid() * reads.reaches
+        return share if self.opening is None else share * torch.tanh(OPENING_RATE * self.opening)
 
     def mix(self, reads: Reads, dtype: torch.dtype) -> Tensor:
         far = (reads.numerator / (reads.mass + LEAST_MASS)).to(dtype)
@@ -137,36 +148,10 @@ class AttachedAttention(nn.Module):
     def diagnose(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> dict[str, Tensor]:
         """The written codes, the anchors, and the mass and share of each read that found something."""
         reads = self.read(query, key, value, call)
-        reaches = reads.reaches[:, 0, :, 0].bool()
+        reaches = reads.reaches.expand_as(reads.mass)
         return {
-            "codes": reads.write_codes.transpose(1, 2)[reads.writes[:, 0, :, 0].bool()],
+            "codes": reads.write_codes.transpose(1, 2)[reads.writes.all(dim=1)[..., 0]],
             "anchors": self.anchors.detach(),
-            "mass": reads.mass.transpose(1, 2)[reaches].flatten(),
-            "share": self.share(reads).transpose(1, 2)[reaches].flatten(),
+            "mass": reads.mass[reaches],
+            "share": self.share(reads)[reaches],
         }
-
-
-def write_weight(strength: Tensor) -> Tensor:
-    """exp(g·k), softly bounded."""
-    return (torch.tanh(strength / WRITE_RANGE) * WRITE_RANGE).exp()
-
-
-def compact_rotary(call: HostCall) -> list[Tensor] | None:
-    """cos and sin [B or 1, 1, T, rotated width], in the order of the compacted tokens."""
-    if call.rotary is None:
-        return None
-    layout = call.layout
-    angles = [x[:, None, : layout.length] for x in call.rotary]
-    return angles if layout.order is None else [layout.compact(x.expand(layout.batch, -1, -1, -1)) for x in angles]
-
-
-def unrotate(x: Tensor, rotary: list[Tensor] | None) -> Tensor:
-    """Turn x [B, H, T, D] back by the host's rotary angles: addresses without position hold at any length."""
-    if rotary is None:
-        return x
-    cos, sin = (angle.to(x.dtype) for angle in rotary)
-    width = cos.shape[-1]
-    if width < x.shape[-1]:
-        return torch.cat([unrotate(x[..., :width], rotary), x[..., width:]], dim=-1)
-    signed_sin = torch.cat([sin[..., : width // 2], -sin[..., width // 2 :]], dim=-1)
-    return torch.addcmul(x * cos, x.roll(width // 2, dims=-1), signed_sin)

@@ -1,8 +1,6 @@
 """The attention function that a converted host calls in place of its own, and the hook that feeds it."""
 
-import inspect
 import zlib
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,27 +9,23 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import Cache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ...ops.window import Softmax
+from ...ops.attend import UNSEEN, Softmax, scores_of
+from ...ops.rotary import turn
 from ..attached.layer import HostCall
 from ..cache import state_layer
 from .mask import LazyMask
+from .sites import runs_splat
 
 # The registries are global, and a process may hold checkpoints that carry different versions of this code.
 IMPLEMENTATION = f"splat_{zlib.crc32(__name__.encode()):08x}"
 
 
-def attention_modules(model: nn.Module) -> list[Any]:
-    """The modules that dispatch through Transformers' attention interface, in layer order."""
-    return [
-        module
-        for module in model.modules()
-        if "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names
-    ]
+def divert(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A forward pre-hook that takes the cache and the rotary angles from the host, and hands them to the splat layer.
 
-
-def divert_cache(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A forward pre-hook. The host would append to the cache itself, and never show it to an attention function."""
-    if module.splat is None:
+    The host would append to the cache itself. Scores and addresses need vectors that hold no position.
+    """
+    if not runs_splat(module):
         return None
     if module.config._attn_implementation != IMPLEMENTATION:
         raise ValueError(
@@ -45,8 +39,10 @@ def divert_cache(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             cache = value
     args = tuple(None if isinstance(value, Cache) else value for value in args)
     kwargs = {name: None if isinstance(value, Cache) else value for name, value in kwargs.items()}
-    kwargs["splat_cache"] = None if cache is None else state_layer(cache, module.splat_index)
-    kwargs["splat_rotary"] = kwargs.get("position_embeddings")
+    kwargs["splat_cache"] = None if cache is None else state_layer(cache, module.splat_site.layer)
+    kwargs["splat_angles"] = angles = kwargs.get("position_embeddings")
+    if angles is not None:
+        kwargs["position_embeddings"] = torch.ones_like(angles[0]), torch.zeros_like(angles[1])
     return args, kwargs
 
 
@@ -69,39 +65,43 @@ def attention(
         )
     softmax = Softmax(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
     position_ids = kwargs.get("position_ids") if module.is_causal else None
-    teacher = partial(softmax_attention, module, query, key, value, attention_mask, position_ids, softmax)
-    if module.splat is None:
-        return teacher()
-    layout = attention_mask.layout(query, position_ids)
-    call = HostCall(layout, softmax, kwargs["splat_rotary"], kwargs["splat_cache"], teacher)
-    return module.splat(query, key, value, call).transpose(1, 2).contiguous(), None
+    if not runs_splat(module):
+        return softmax_attention(module, query, key, value, attention_mask, position_ids, softmax)
+    site, layout, rotary = module.splat_site, attention_mask.layout(query.device, position_ids), None
+    if (angles := kwargs["splat_angles"]) is not None:
+        rotary = layout.once("rotary", lambda: site.rotary(query))
+        angles = layout.once("angles", lambda: (angles[0], angles[1] * rotary.frequencies.sign().to(angles[1].dtype)))
+
+    def teacher() -> Tensor:
+        turned = [
+            x if angles is None else turn(x, angles[0].unsqueeze(1), angles[1].unsqueeze(1)) for x in (query, key)
+        ]
+        return softmax_attention(module, turned[0], turned[1], value, attention_mask, position_ids, softmax)[
+            0
+        ].transpose(1, 2)
+
+    layer = module.splat if isinstance(site.mode, str) else site.mode
+    output = layer(query, key, value, HostCall(layout, softmax, rotary, kwargs["splat_cache"], teacher, angles))
+    return output.transpose(1, 2).contiguous(), None
 
 
 def softmax_attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: LazyMask,
-    position_ids: Tensor | None,
-    softmax: Softmax,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: LazyMask, positions: Tensor | None, softmax: Softmax
 ) -> tuple[Tensor, Tensor | None]:
-    """The host's own attention. SDPA has no soft cap, so a capped layer is always eager."""
-    fused = module.softmax_kernel == "sdpa" and softmax.softcap is None
-    visible = mask.dense(position_ids, may_skip=fused)
-    visible = None if visible is None else visible.to(query.device)
-    if fused:
-        return sdpa_attention_forward(
-            module, query, key, value, visible, dropout=softmax.dropout, scaling=softmax.scaling
-        )
-    groups = query.shape[1] // key.shape[1]
-    scores = query @ key.repeat_interleave(groups, dim=1).mT * softmax.scaling
-    if softmax.softcap is not None:
-        scores = torch.tanh(scores / softmax.softcap) * softmax.softcap
-    weights = torch.where(visible, scores, torch.finfo(scores.dtype).min)  # type: ignore[arg-type]
-    weights = weights.softmax(dim=-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype)
-    output = nn.functional.dropout(weights, softmax.dropout) @ value.repeat_interleave(groups, dim=1)
-    return output.transpose(1, 2).contiguous(), weights
+    """The host's own attention. SDPA has no soft cap, so a capped layer is always written out."""
+    eager, groups = module.splat_site.kernel == "eager", query.shape[1] // key.shape[1]
+    fused, outputs, weights = not eager and softmax.softcap is None, [], None
+    for queries, keys, visible in mask.blocks(positions, fused, whole=eager):
+        q, k, v = query[:, :, queries], key[:, :, keys], value[:, :, keys]
+        visible = None if visible is None else visible.to(query.device)
+        if fused:
+            outputs += sdpa_attention_forward(module, q, k, v, visible, softmax.dropout, softmax.scaling)[:1]
+            continue
+        scores = torch.where(visible, scores_of(q, k.repeat_interleave(groups, dim=1), softmax), UNSEEN)
+        weights = scores.softmax(dim=-1).to(value.dtype)
+        output = nn.functional.dropout(weights, softmax.dropout) @ v.repeat_interleave(groups, dim=1)
+        outputs.append(output.transpose(1, 2).contiguous())
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), weights if eager else None
 
 
 def lazy_mask(**arguments: Any) -> LazyMask:

@@ -1,5 +1,6 @@
 """The attention mask of a converted model, kept unbuilt until a layer says which form it needs."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,19 +8,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.masking_utils import sdpa_mask
 
-from ...ops.layout import Layout
+from ...ops.layout import Layout, is_free_to_read
 
-
-def is_free_to_read(tensor: Tensor) -> bool:
-    """Whether Python can branch on a tensor's values without waiting for a device or breaking a graph."""
-    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+QUERY_BLOCK = 512
 
 
 class LazyMask:
     """Stands in for the host's 4-D mask during one forward pass, and holds the arguments that would build it.
 
-    Splat layers take a `Layout` from it, which is linear in size. Only softmax layers build the dense mask.
-    Both are made once and shared by the layers.
+    Splat layers take a `Layout` from it. The host's own attention takes the mask a block of queries at a time, so
+    neither form has a size of length × length.
     """
 
     def __init__(self, attention_mask: Tensor | None = None, q_offset: Any = 0, **arguments: Any) -> None:
@@ -28,20 +26,22 @@ class LazyMask:
         self.offset = q_offset.clone() if isinstance(q_offset, Tensor) else q_offset
         self.arguments = arguments
         self.layouts: dict[torch.device, Layout] = {}
-        self.dense_masks: list[Tensor | None] = []
+        self.single_block: list[tuple[slice, slice, Tensor | None]] = []
 
-    def layout(self, query: Tensor, position_ids: Tensor | None) -> Layout:
-        """Where the live tokens and the document starts are among the queries [B, H, T, D]."""
-        if query.device not in self.layouts:
-            batch, _, length, _ = query.shape
-            live = None if self.live is None else self._of_queries(self.live, length).to(query.device)
-            starts = None if position_ids is None else (position_ids == 0).to(query.device).expand(batch, length)
-            if live is not None and is_free_to_read(live) and live.all():
-                live = None
-            self.layouts[query.device] = Layout(batch, length, query.device, live, starts)
-        return self.layouts[query.device]
+    def layout(self, device: torch.device, position_ids: Tensor | None) -> Layout:
+        if device not in self.layouts:
+            live = None if self.live is None else self._of_queries(self.live).to(device)
+            positions = None if position_ids is None else position_ids.to(device)
+            # The host says that it has seen packed documents by forbidding SDPA's own causal mask.
+            packed = live is None and not self.arguments.get("allow_is_causal_skip", True)
+            packed = (
+                packed and isinstance(self.offset, int) and self.arguments["q_length"] == self.arguments["kv_length"]
+            )
+            self.layouts[device] = Layout(self.arguments["q_length"], live, positions, gaps_split=packed)
+        return self.layouts[device]
 
-    def _of_queries(self, per_token: Tensor, length: int) -> Tensor:
+    def _of_queries(self, per_token: Tensor) -> Tensor:
+        length = self.arguments["q_length"]
         if isinstance(self.offset, Tensor):
             return per_token[:, self.offset + torch.arange(length, device=per_token.device)]
         if per_token.shape[1] < self.offset + length:
@@ -51,30 +51,55 @@ class LazyMask:
             )
         return per_token[:, self.offset : self.offset + length]
 
-    def dense(self, position_ids: Tensor | None, may_skip: bool) -> Tensor | None:
-        """The boolean mask [B, 1, queries, keys], or, if `may_skip`, None where SDPA needs no mask."""
-        if not self.dense_masks:
-            # As in stock Transformers, a prompt may wait once for the device to learn that it needs no mask.
-            is_prompt = self.arguments["q_length"] > 1 and not torch.compiler.is_compiling()
-            may_read = is_prompt or is_free_to_read(torch.empty(0, device=self.arguments["device"]))
-            documents = None if position_ids is None else self._same_document(position_ids, may_read)
-            arguments = dict(self.arguments)
-            if documents is not None or not (may_skip and may_read):
-                arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-            mask = sdpa_mask(attention_mask=self.live, q_offset=self.offset, **arguments)
-            self.dense_masks.append(mask if documents is None else mask & documents)
-        return self.dense_masks[0]
+    def blocks(self, position_ids: Tensor | None, fused: bool, whole: bool) -> Iterator[tuple[slice, slice, Any]]:
+        """Queries, the keys that they may see, and the bool mask [B, 1, ·, ·] of those, or None if SDPA needs none."""
+        if self.single_block:
+            yield from self.single_block
+            return
+        arguments = dict(self.arguments)
+        length, count, first, local = (arguments.get(n) for n in ("q_length", "kv_length", "kv_offset", "local_size"))
+        # As in stock Transformers, a prompt may wait once for the device to learn that it needs no mask.
+        may_read = length > 1 and not torch.compiler.is_compiling()
+        may_read = may_read or is_free_to_read(torch.empty(0, device=arguments["device"]))
+        documents = None if position_ids is None else self._documents(position_ids, may_read)
+        if documents is not None or not (fused and may_read):
+            arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+        plain = fused and may_read and documents is None and length == count and not (local and count >= local)
+        whole = whole or length <= QUERY_BLOCK or torch.compiler.is_compiling()
+        if whole or (plain and (self.live is None or bool(self.live.all()))):
+            size = length
+        else:
+            size = QUERY_BLOCK
+            arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+        for start in range(0, length, size):
+            queries, keys = slice(start, min(start + size, length)), slice(0, count)
+            if size < length and local and isinstance(self.offset, int):
+                lead = self.offset - first
+                keys = slice(max(lead + start - local, 0), min(lead + queries.stop + local, count))
+            arguments.update(
+                q_length=queries.stop - start, kv_length=keys.stop - keys.start, kv_offset=first + keys.start
+            )
+            mask = sdpa_mask(attention_mask=self.live, q_offset=self.offset + start, **arguments)
+            if documents is not None:
+                mask = mask & (documents[0][:, None, None, keys] >= documents[1][:, None, queries, None])
+            if size == length:
+                self.single_block.append((queries, keys, mask))
+            yield queries, keys, mask
 
-    def _same_document(self, position_ids: Tensor, may_read: bool) -> Tensor | None:
-        """A query at position p sees at most p live tokens back. The host checks this only with no mask or cache."""
-        length, first = self.arguments["q_length"], self.arguments["kv_offset"]
+    def _documents(self, position_ids: Tensor, may_read: bool) -> tuple[Tensor, Tensor] | None:
+        """How many live tokens precede each key and each query's document. A mask or cache blinds the host to this."""
+        first, device = self.arguments["kv_offset"], self.arguments["device"]
         end = first + self.arguments["kv_length"]
         if self.live is None:
-            live = torch.ones(1, end, dtype=torch.bool, device=self.arguments["device"])
+            live = torch.ones(1, end, dtype=torch.bool, device=device)
         else:
             live = pad(self.live, (0, max(end - self.live.shape[1], 0)))
-        ranks = live.cumsum(1) - 1
-        earliest = (self._of_queries(ranks, length) - position_ids.to(live.device)) * self._of_queries(live, length)
-        if may_read and not (earliest > 0).any():
-            return None
-        return (ranks[:, None, first:end] >= earliest[:, :, None]).unsqueeze(1)
+        ranks, layout = live.cumsum(1) - 1, self.layout(live.device, position_ids)
+        own = self._of_queries(ranks)
+        # The cache does not record documents, but a query at position p sees at most p live tokens back.
+        earliest = own - position_ids.to(device)
+        if layout.starts is not None:
+            starts = layout.starts if layout.places is None else layout.starts.gather(1, layout.places)
+            earliest = torch.maximum(earliest, (own * starts).cummax(dim=1)[0])
+        earliest = earliest * self._of_queries(live)
+        return None if may_read and not (earliest > 0).any() else (ranks[:, first:end], earliest)

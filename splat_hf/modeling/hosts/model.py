@@ -4,15 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
-from ...configuration.attached import host_reach
+from ...configuration.attached import AttachedOptions, host_length, host_reach, key_heads
 from ...configuration.config import SplatConfig
 from ..attached.decoder import CausalAttachedAttention
 from ..attached.encoder import EncoderAttachedAttention
 from ..attached.layer import AttachedAttention
-from .attention import IMPLEMENTATION, attention_modules, divert_cache
-from .feed_forward import feed_in_pieces
+from .attention import IMPLEMENTATION, divert
+from .families import position_limit
+from .sites import attention_modules, find_sites
 
 
 class AttachedModelMixin:
@@ -32,16 +33,24 @@ class AttachedModelMixin:
         """Give the host, already built from `config.backbone_config`, its splat layers."""
         self.config, self.name_or_path = config, config.name_or_path
         config.backbone_config._attn_implementation_internal = IMPLEMENTATION
-        for index, module in enumerate(attention_modules(self)):
-            module.splat = new_layer(module, config) if index in config.splat_layers else None
-            module.splat_index = index
-            module.register_forward_pre_hook(divert_cache, with_kwargs=True)
-        feed_in_pieces(self)
+        for site in list(find_sites(self)):
+            module = self.get_submodule(site.name)
+            module.splat_site = site
+            module.register_forward_pre_hook(divert, with_kwargs=True)
+        self.build_layers()
         models = [module for module in self.modules() if isinstance(module, PreTrainedModel)]
         for inner in models[1:]:
             inner.save_pretrained = refuse_to_save_trunk
         models[-1].register_forward_pre_hook(check_inputs, with_kwargs=True)
         self.set_attn_implementation(config._attn_implementation_internal)
+
+    def build_layers(self: Any) -> None:
+        """Give each site the new, untrained layer that the config asks for."""
+        self.built_with = options = self.config.attached_options()
+        slots = options.head_slots(self.config.backbone_config)
+        for module in attention_modules(self):
+            index = module.splat_site.layer
+            module.splat = new_layer(module, options, slots[index]) if index in slots else None
 
     def set_attn_implementation(self: Any, attn_implementation: str | dict[str, str] | None, **kwargs: Any) -> None:
         """Choose the kernel of the softmax layers. The splat layers stay on."""
@@ -55,18 +64,19 @@ class AttachedModelMixin:
             )
         self.config._attn_implementation = kernel
         for module in attention_modules(self):
-            module.softmax_kernel = kernel
+            module.splat_site.kernel = kernel
 
     def check_layers(self: Any) -> None:
         """Refuse a config that was edited after the layers were built: saved, it would describe another model."""
-        config = self.config
-        layers = {module.splat_index: module.splat for module in attention_modules(self) if module.splat is not None}
-        built = {(layer.window, layer.sinks, layer.num_anchors) for layer in layers.values()}
-        if list(layers) != config.splat_layers or built - {(config.window, config.sinks, config.num_anchors)}:
+        built, now = vars(self.built_with), vars(self.config.attached_options())
+        if changed := [name for name in built if built[name] != now[name] and name != "untrained"]:
             raise ValueError(
-                "The config's window, sinks, num_anchors or softmax_layers were changed after the model was built, "
-                "which has no effect on it. Set them back, save, and pass the new values to from_pretrained."
+                f"The config's `{changed[0]}` was changed after the model was built, which has no effect on it. "
+                "Set it back, save, and pass the new value to from_pretrained."
             )
+        gates = [x for name, x in self.named_parameters() if name.endswith(".opening") and not x.is_meta]
+        if any(getattr(x, "to_local", x.detach)().any() for x in gates):
+            self.config.untrained = False
 
     def initialize_weights(self: Any) -> None:
         # The host's initialiser skips modules that it does not know. Parameters that were loaded are left alone.
@@ -97,31 +107,23 @@ def refuse_to_save_trunk(*args: Any, **kwargs: Any) -> None:
     )
 
 
-def new_layer(module: Any, config: SplatConfig) -> AttachedAttention:
+def new_layer(module: Any, options: AttachedOptions, slots: list[int]) -> AttachedAttention:
     """A splat layer that fits a host's attention module, on its device and in its dtype."""
-    host = config.backbone_config
+    host = module.config
     width = next(getattr(module, n) for n in ("head_dim", "head_size", "attention_head_size") if hasattr(module, n))
-    heads = host.num_attention_heads
-    kind = CausalAttachedAttention if module.is_causal else EncoderAttachedAttention
-    layer = kind(heads, getattr(host, "num_key_value_heads", None) or heads, width, config.attached_options())
-    layer.reach = host_reach(host)
+    sizes = host.num_attention_heads, key_heads(host), width, options
+    layer: AttachedAttention
+    if module.is_causal:  # only: decoder
+        reach, cap = host_reach(host), max(options.max_distance or host_length(host) // 2, options.window)
+        capped = module.splat_site.embedding is not None and reach is None
+        layer = CausalAttachedAttention(*sizes, slots=slots, cap=cap if capped else None, reach=reach)
+    if not module.is_causal:  # only: encoder
+        layer = EncoderAttachedAttention(*sizes)
     weight = next(module.parameters())
     # An offloaded host keeps its weights on the meta device between calls.
     hook = getattr(module, "_hf_hook", None)
     device = getattr(hook, "execution_device", None)
     return layer.to(weight.device if device is None else device, weight.dtype if weight.is_floating_point() else None)
-
-
-def position_limit(host: PreTrainedConfig) -> int | None:
-    """How many tokens a host with learned positions can take. Rotary hosts and native models have no hard limit."""
-    if (
-        host.model_type == "splat"
-        or getattr(host, "rope_parameters", None)
-        or not hasattr(host, "max_position_embeddings")
-    ):
-        return None
-    reserved = host.pad_token_id + 1 if "roberta" in host.model_type else 0
-    return host.max_position_embeddings - reserved
 
 
 def check_inputs(trunk: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

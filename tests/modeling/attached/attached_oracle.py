@@ -1,7 +1,9 @@
 """The attached layer, written out one query at a time."""
 
+import math
+
 import torch
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, silu
 
 
 def code(layer, head, frame, x):
@@ -11,58 +13,87 @@ def code(layer, head, frame, x):
     return torch.cat([logits, -logits], dim=-1).softmax(dim=-1), x @ layer.strength[head, frame, :, 0]
 
 
-def turn(x, angle):
+def turn(x, angle, scale=1.0):
     """Rotate the first 2 × len(angle) features, as Llama pairs them."""
-    half = angle.shape[-1]
+    half, cos, sin = angle.shape[-1], angle.cos() * scale, angle.sin() * scale
     first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([first * angle.cos() - second * angle.sin(), second * angle.cos() + first * angle.sin(), rest], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-def document(layer, query, key, value, angles, softmax, causal):
+def standings(layer, key, value, head):
+    scorer, length = layer.scorer, key.shape[1]
+    if scorer is None:
+        return [(0, token) for token in range(length)]
+    features = ((torch.cat([key, value]).transpose(0, 1).flatten(1) - scorer.center) / scorer.spread).clamp(-6, 6)
+    inner = features @ scorer.inner
+    scores = (
+        inner[:, 32 + head] + silu(inner[:, :32]) @ scorer.outer[:, head] + scorer.slope[head] * torch.arange(length)
+    )
+    return [(math.trunc(score * 256), token) for token, score in enumerate(scores.tolist())]
+
+
+def evicted_by_query(layer, key, value, head):
+    """For each query, the tokens that have left both window and slots so far, in the order in which they left."""
+    standing, held, gone = standings(layer, key, value, head), [], []
+    for query in range(key.shape[1]):
+        if query - layer.window >= layer.sinks:
+            held.append(standing[query - layer.window])
+        if len(held) > layer.slots[head]:
+            gone.append(held.pop(held.index(min(held)))[1])
+        yield list(gone)
+
+
+def document(layer, query, key, value, positions, rotary, softmax):
     """One unpadded document: query [Hq, T, D], key and value [H, T, D]. Returns the output and the last memory."""
-    groups, length = len(query) // len(key), query.shape[1]
-    token, outputs, memories = torch.arange(length), [], []
+    groups, length, store = len(query) // len(key), query.shape[1], getattr(layer, "store", None)
+    token, outputs, memories, (frequencies, scale) = torch.arange(length), [], [], rotary
     for head in range(len(query)):
         kv, rows = head // groups, []
-        # A decoder turns a key back by the angle of the query that pushes it out of the window.
-        key_angles = angles[(token + layer.window).clamp_max(length - 1)] if causal else angles
-        key_codes, strength = code(layer, kv, -1, turn(key[kv], -key_angles))
-        query_codes, appetite = code(layer, kv, head % groups, turn(query[head], -angles))
+        key_codes, strength = code(layer, kv, -1, turn(key[kv], -layer.address_turn * frequencies, layer.address_gain))
+        query_codes, appetite = code(layer, kv, head % groups, turn(query[head], 0 * frequencies, layer.address_gain))
+        evicted = store and list(evicted_by_query(layer, key, value, kv))
         for t in range(length):
-            visible = token <= t if causal else token >= 0
-            exact = visible & (((t - token).abs() < layer.window) | (token < layer.sinks))
-            distant = visible & ~exact
-            weight = (4 * torch.tanh(strength / 4)).exp() * distant
-            if causal:
-                rate = layer.log_rate[kv].exp() + (1 / layer.reach if layer.reach else 0)
-                weight = weight * (-rate * (t - layer.window - token).clamp_min(0)).exp()
-                exact = exact & (t - token < (layer.reach or length))
-            memory = (key_codes * weight[:, None]).T @ torch.cat([value[kv], torch.ones_like(value[kv, :, :1])], dim=1)
+            weight, distance = (4 * torch.tanh(strength / 4)).exp(), positions[t] - positions
+            if store:
+                distant = torch.isin(token, torch.tensor(evicted[t], dtype=torch.long))
+                exact = ~distant & (token <= t) & (t - token < (store.reach or length))
+                later_writes = torch.zeros(length, dtype=torch.long)
+                later_writes[evicted[t]] = torch.arange(len(evicted[t])).flip(0)
+                rate = layer.log_rate[kv].exp() + (1 / store.reach if store.reach else 0)
+                weight = weight * (-rate * later_writes).exp()
+                distance = torch.where(t - token >= (store.cap or length), store.cap or 0, distance)
+            else:
+                exact = ((t - token).abs() < layer.window) | (token < layer.sinks)
+                distant = ~exact
+            written = key_codes * (weight * distant)[:, None]
+            memory = written.T @ torch.cat([value[kv], torch.ones_like(value[kv, :, :1])], dim=1)
             read = query_codes[t] @ memory
             mass = read[-1] + 1e-9
             far = read[:-1] / mass
             output = far + far @ layer.value_map[head]
             if layer.window:
-                scores = key[kv, exact] @ query[head, t] * softmax.scaling
+                seen_from = turn(query[head, t].expand(length, -1), distance[:, None] * frequencies, scale**2)
+                scores = (seen_from * key[kv]).sum(dim=1)[exact] * softmax.scaling
                 scores = softmax.softcap * torch.tanh(scores / softmax.softcap) if softmax.softcap else scores
                 near = scores.softmax(dim=0) @ value[kv, exact]
                 excess = scores.logsumexp(dim=0) - layer.gate_center[head, 0]
                 slope, gain = layer.gate_log_slope[head, 0].exp(), layer.gate_log_gain[head, 0].exp()
                 logit = mass.log() + gain * appetite[t] + layer.gate_bias[head, 0] - slope * excess
-                output = near + distant.any() * logit.sigmoid() * (output - near)
+                opening = 1 if layer.opening is None else torch.tanh(30 * layer.opening[head, 0])
+                output = near + distant.any() * opening * logit.sigmoid() * (output - near)
             rows.append(output)
         outputs.append(torch.stack(rows))
         memories.append(memory)
     return torch.stack(outputs), torch.stack(memories[::groups])
 
 
-def attached_oracle(layer, query, key, value, angles, live, starts, softmax, causal):
+def attached_oracle(layer, query, key, value, live, positions, rotary, softmax):
     """A batch with padding and documents: each document alone. Returns the output and each row's last memory."""
     output, memories = torch.zeros_like(query), {}
     for row in range(len(query)):
-        documents = (starts[row] & live[row]).cumsum(dim=0)
+        documents = ((positions[row] == 0) & live[row]).cumsum(dim=0)
         for number in documents[live[row]].unique():
             own = live[row] & (documents == number)
             inputs = (x[row][:, own] for x in (query, key, value))
-            output[row][:, own], memories[row] = document(layer, *inputs, angles[row, own], softmax, causal)
+            output[row][:, own], memories[row] = document(layer, *inputs, positions[row, own], rotary, softmax)
     return output, memories

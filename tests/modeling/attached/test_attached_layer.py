@@ -5,29 +5,38 @@ import random
 
 import pytest
 import torch
-from attached_oracle import attached_oracle
+from attached_oracle import attached_oracle, evicted_by_query
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from splat_hf.configuration.attached import AttachedOptions
-from splat_hf.modeling.attached import decoder as attention_attached_causal
+from splat_hf.modeling.attached import decoder, store
 from splat_hf.modeling.attached.decoder import CausalAttachedAttention
 from splat_hf.modeling.attached.encoder import EncoderAttachedAttention
 from splat_hf.modeling.attached.layer import HostCall
 from splat_hf.modeling.cache import SplatCacheLayer
+from splat_hf.ops.attend import Softmax
 from splat_hf.ops.layout import Layout
-from splat_hf.ops.window import Softmax
+from splat_hf.ops.rotary import Rotary
 
-CPU = torch.device("cpu")
 KINDS = [CausalAttachedAttention, EncoderAttachedAttention]
 
 
-def make_layer(kind, window=4, sinks=2, dtype=torch.float64):
+@pytest.fixture
+def small_pieces(monkeypatch):
+    for module, name, size in ((decoder, "CPU_SPAN", 50), (store, "CPU_BLOCK", 16), (store, "GROWTH", 4)):
+        monkeypatch.setattr(module, name, size)
+
+
+def make_layer(kind, window=4, sinks=2, dtype=torch.float64, slots=(3, 9), sight=None, **options):
     torch.manual_seed(0)
-    layer = kind(4, 2, 8, AttachedOptions(window, sinks, num_anchors=5))
+    options = AttachedOptions(window, sinks, num_anchors=5, **{"calibrated": True, "slot_shares": [[1, 1]]} | options)
+    sight = {"slots": list(slots) if window else [0, 0]} | (sight or {}) if kind is CausalAttachedAttention else {}
+    layer = kind(4, 2, 8, options, **sight)
     with torch.no_grad():
-        for name, parameter in layer.named_parameters():
-            parameter.add_(0.3 * torch.randn_like(parameter) + {"log_rate": 2, "gate_bias": 3}.get(name, 0))
+        for name, tensor in layer.state_dict().items():
+            spread = 0.02 if name.endswith(("slope", "spread")) else 0.3
+            tensor.add_(spread * torch.randn_like(tensor) + {"log_rate": 2, "gate_bias": 3}.get(name, 0))
     return layer.to(dtype)
 
 
@@ -35,55 +44,79 @@ def random_inputs(batch, length, dtype=torch.float64):
     return [torch.randn(batch, heads, length, 8, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
 
 
-def call_for(angles, live, starts, softmax, cache=None):
-    doubled = torch.cat([angles, angles], dim=-1)
-    return HostCall(Layout(*angles.shape[:2], CPU, live, starts), softmax, (doubled.cos(), doubled.sin()), cache)
+def call_for(live, positions, rotary, softmax, cache=None):
+    rotary = Rotary(torch.cat([-rotary[0], rotary[0]]), rotary[1])
+    angles = tuple(x * rotary.scale for x in rotary.angles(positions))
+    return HostCall(Layout(live.shape[1], live, positions), softmax, rotary, cache, angles=angles)
 
 
 def plain_call(length, cache=None):
-    return HostCall(Layout(1, length, CPU), Softmax(0.3), None, cache)
+    return HostCall(Layout(length), Softmax(0.3), None, cache)
 
 
 def random_case(kind, seed):
-    choose = random.Random(seed).choice
-    window = [0, 1, 3, 8, 33, 40][seed % 6]
-    layer = make_layer(kind, window, choose([0, 1, 3]) if window else 0)
-    causal = kind is CausalAttachedAttention
-    layer.reach = window + 9 if causal and seed % 4 == 3 else None
+    choose, causal = random.Random(seed).choice, kind is CausalAttachedAttention
+    window = [0, 1, 3, 8, 20, 33][seed % 6]
+    sight = {"reach": window + 9 if seed % 5 == 3 else None, "cap": choose([None, window + 1, window + 7])}
+    options = {"calibrated": seed % 7 != 5, "address_turn": choose([0, 0, 5]), "address_gain": choose([1.0, 1.3])}
+    options |= {"slot_shares": None} if seed % 8 == 2 else {}
+    slots = choose([(0, 0), (0, 7), (5, 5), (21, 2), (3, 200)])
+    layer = make_layer(kind, window, choose([0, 1, 3]) if window else 0, slots=slots, sight=sight, **options)
     torch.manual_seed(seed)
-    length = choose([63, 64, 65, 97] if window > 8 else [1, 2, 31, 33, 66])
+    length = choose([63, 64, 65, 97] if window > 8 or seed % 2 else [1, 2, 31, 33, 66])
     live = torch.rand(2, length) < choose([0.7, 1.1])
-    starts = torch.rand(2, length) < (choose([0, 0.04]) if causal else 0)
-    angles = torch.randn(2, length, choose([2, 4]), dtype=torch.float64)
-    return layer, random_inputs(2, length), (angles, live, starts, Softmax(0.4, choose([None, 1.5])))
+    starts = (torch.rand(2, length) < (choose([0, 0.04]) if causal else 0)) & live
+    steps = (live * torch.randint(1, choose([2, 4]), (2, length))).cumsum(dim=1)  # some positions skip ahead
+    positions = steps - (steps * starts).cummax(dim=1).values
+    rotary = torch.rand(choose([2, 4]), dtype=torch.float64), choose([1.0, 1.2])
+    return layer, random_inputs(2, length), (live, positions, rotary, Softmax(0.4, choose([None, None, 1.5])))
 
 
-@pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("kind", KINDS)
-def test_output_and_gradients_match_the_oracle(kind, seed, monkeypatch):
-    monkeypatch.setattr(attention_attached_causal, "CPU_SPAN", 50)
+@pytest.mark.parametrize(("kind", "seed"), [(KINDS[0], seed) for seed in range(24)] + [(KINDS[1], s) for s in range(8)])
+def test_output_and_gradients_match_the_oracle(kind, seed, small_pieces):
     layer, inputs, setting = random_case(kind, seed)
     got = layer(*inputs, call_for(*setting))
-    want, _ = attached_oracle(layer, *inputs, *setting, causal=kind is CausalAttachedAttention)
+    want, _ = attached_oracle(layer, *inputs, *setting)
     assert_close(got, want, atol=1e-6, rtol=1e-6)
     direction, leaves = torch.randn_like(got), [*inputs, *layer.parameters()]
     gradients = [torch.autograd.grad(x, leaves, direction, materialize_grads=True) for x in (got, want)]
     assert_close(*gradients, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(48))
 @torch.no_grad()
-def test_any_mix_of_pieces_and_steps_gives_the_oracles_output_and_memory(seed):
-    layer, inputs, (*per_token, softmax) = random_case(CausalAttachedAttention, seed)
-    want, memories = attached_oracle(layer, *inputs, *per_token, softmax, causal=True)
-    cache, choose, first = SplatCacheLayer(), random.Random(seed).choice, 0
+def test_any_mix_of_pieces_steps_crops_copies_and_reorders_gives_the_oracles_output_and_memory(seed, small_pieces):
+    layer, inputs, (live, positions, *rest) = random_case(CausalAttachedAttention, seed)
+    want, memories = attached_oracle(layer, *inputs, live, positions, *rest)
+    cache, choose, first, rows = SplatCacheLayer(100 if seed % 4 == 1 else None), random.Random(seed).choice, 0, [0, 1]
     while first < want.shape[2]:
-        piece = slice(first, first + choose([1, 1, 1, 1, 2, 7, 35]))
-        got = layer(*(x[:, :, piece] for x in inputs), call_for(*(x[:, piece] for x in per_token), softmax, cache))
-        assert_close(got, want[:, :, piece], atol=1e-6, rtol=1e-6)
-        first = piece.stop
+        piece, action = slice(first, first + choose([1, 1, 1, 1, 1, 2, 7, 35])), choose(range(8))
+        cache.record_past = action == 0
+        got = layer(
+            *(x[rows, :, piece] for x in inputs), call_for(live[rows, piece], positions[rows, piece], *rest, cache)
+        )
+        assert_close(got, want[rows, :, piece], atol=1e-6, rtol=1e-6)
+        first += got.shape[2]
+        if action == 0:
+            rejected = choose(range(got.shape[2] + 1))
+            cache.crop(-rejected)
+            first -= rejected
+        elif action == 1:
+            cache = copy.deepcopy(cache)
+        elif action == 2:
+            cache.reorder_cache(torch.tensor([1, 0]))
+            rows.reverse()
     for row, memory in memories.items():
-        assert_close(cache.state["memory"][row], memory, atol=1e-6, rtol=1e-6)
+        assert_close(cache.state["memory"][rows.index(row)], memory, atol=1e-6, rtol=1e-6)
+
+
+@torch.no_grad()
+def test_the_kept_tokens_are_those_that_the_oracle_has_not_evicted():
+    layer, inputs = make_layer(CausalAttachedAttention), random_inputs(1, 60)
+    kept = layer.diagnose(*inputs, plain_call(60))["kept"][0]
+    for head in range(2):
+        *_, gone = evicted_by_query(layer, inputs[1][0], inputs[2][0], head)
+        assert kept[head].nonzero()[:, 0].tolist() == sorted(set(range(2, 56)) - set(gone))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -96,7 +129,7 @@ def test_empty_rows_zero_vectors_and_nan_padding_stay_finite(kind, dtype, length
         layer.center.zero_()
         for x in inputs:
             x[1], x[2] = 0, torch.nan
-    output = layer(*inputs, HostCall(Layout(3, length, CPU, live), Softmax(0.3)))
+    output = layer(*inputs, HostCall(Layout(length, live), Softmax(0.3)))
     output.sum().backward()
     assert all(x.isfinite().all() for x in [output, *(leaf.grad for leaf in [*inputs, *layer.parameters()])])
 
@@ -144,4 +177,4 @@ def test_a_long_input_needs_neither_a_square_tensor_nor_a_loop_over_tokens(kind)
     with Tally() as tally, torch.no_grad():
         layer(*inputs, plain_call(8192))
     assert tally.largest < 8192 * 8192 / 20
-    assert tally.calls < 8192
+    assert tally.calls < 3 * 8192  # a single step takes over a hundred

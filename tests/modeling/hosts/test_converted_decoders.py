@@ -5,12 +5,11 @@ import functools
 
 import pytest
 import torch
-from tiny import PAD, tiny_converted, tiny_host, tiny_tokenizer, tokens
+from tiny import DECODERS, PAD, tiny_converted, tiny_host, tiny_tokenizer, tokens
 from torch.testing import assert_close
 from transformers import DynamicCache, pipeline
 
 from splat_hf import convert
-from splat_hf.conversion.attach import DECODERS
 from splat_hf.modeling.cache import cache_bytes, carried_cache
 
 close = functools.partial(assert_close, atol=1e-4, rtol=1e-4)
@@ -56,9 +55,8 @@ def test_each_padded_row_equals_its_run_alone_even_with_nan_in_the_padding(model
 
 def test_a_second_turn_with_pads_in_the_middle_equals_the_turns_without_them(model):
     if "sliding_attention" in getattr(model.config, "layer_types", ()):
-        model = convert(
-            tiny_host(model.config.backbone_config.model_type, sliding_window=64), 4, 2, [], num_anchors=8
-        )  # a host's own window counts pads, so here it covers them all
+        # A host's own window counts pads, so here it covers them all.
+        model = tiny_converted(host=tiny_host(model.config.backbone_config.model_type, sliding_window=64))
     ids, live = tokens(2, 36), torch.ones(2, 36, dtype=torch.long)
     live[0, :3] = live[0, 15:22] = live[1, 13:17] = live[1, 33] = 0
     cache, logits = {}, []
@@ -164,7 +162,7 @@ def test_with_no_softmax_layer_the_cache_does_not_grow():
         return cache_bytes(*carried_cache(model(tokens(1, length), use_cache=True)).values())
 
     linear, hybrid = tiny_converted(softmax_layers=[]), tiny_converted()
-    assert size(linear, 1) == size(linear, 512) == size(linear, 8192) > 0
+    assert size(linear, 32) == size(linear, 512) == size(linear, 8192) > 0
     assert size(hybrid, 64) > size(hybrid, 32)
 
 

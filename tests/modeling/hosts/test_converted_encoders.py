@@ -6,13 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from tiny import PAD, tiny_converted, tiny_host, tokens
+from tiny import DECODERS, ENCODERS, PAD, tiny_converted, tiny_host, tokens
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel
 
 from splat_hf import convert
 from splat_hf.configuration.config import AUTO_CLASSES
-from splat_hf.conversion.attach import DECODERS, ENCODERS
 from splat_hf.modeling.cache import carried_cache
 
 close = functools.partial(assert_close, atol=1e-4, rtol=1e-4)
