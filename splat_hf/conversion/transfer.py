@@ -22,7 +22,8 @@ from .scoring import ScorerFit
 from .teacher import gradient_scale, in_mode, on_device, splat_sites
 
 STEP_TOKENS = 1024
-ENCODER_PASSES, DECODER_PASSES = 4, 3  # over each batch: a pass costs a layer less than the teacher's reading of it did
+PASSES = 4  # over each batch: a pass costs a layer less than the teacher's reading of it did
+LEAST_STEPS, MOST_PASSES = 48, 12  # little data is read more often
 # A head learns nothing while it evicts nothing, so rows take turns at these parts of the slots.
 BUDGETS = (1 / 10, 1 / 10, 1 / 3, 1)
 PEAK_RATE = 2e-2
@@ -73,7 +74,7 @@ class LayerFit:
     ) -> None:
         self.layer, self.project, self.steps, self.importance, self.tick = layer, project, steps, importance, tick
         self.causal, self.batch = hasattr(layer, "store"), 0
-        self.passes = DECODER_PASSES if self.causal else ENCODER_PASSES
+        self.passes = min(max(PASSES, LEAST_STEPS // sum(steps)), MOST_PASSES)
         self.fit_scorer = ScorerFit(layer, len(steps)) if getattr(layer, "scorer", None) else None
         self.optimizer = torch.optim.Adam(parameter_groups([layer], PEAK_RATE), betas=(0.9, 0.95), fused=True)
         total = sum(steps) * self.passes

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from tiny import tiny_host
+from tiny import tiny_converted, tiny_host
 from transformers import AutoModelForMaskedLM
 
 from splat_hf import SplatConfig, SplatForCausalLM, SplatForMaskedLM, convert
@@ -24,7 +24,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     # Native options stay at their defaults, since a later change of default must not reach a saved model.
     models = {
-        "converted-decoder": convert(tiny_host(**HOST, num_key_value_heads=1, pad_token_id=0), **ATTACHED),
+        "converted-decoder": tiny_converted(host=tiny_host(**HOST, num_key_value_heads=2, pad_token_id=0), **ATTACHED),
         "converted-encoder": convert(tiny_host("bert", AutoModelForMaskedLM, **HOST, pad_token_id=0), **ATTACHED),
         "native-decoder": SplatForCausalLM(SplatConfig(**SIZE, layer_types=MIXED)),
         "native-encoder": SplatForMaskedLM(SplatConfig(**SIZE, num_hidden_layers=1, is_causal=False, num_codebooks=4)),
@@ -35,7 +35,7 @@ if __name__ == "__main__":
         with torch.no_grad(), tempfile.TemporaryDirectory() as saved:
             for parameter in model.parameters():
                 parameter.add_(0.3 * torch.randn_like(parameter))
-            ids = torch.randint(1, SIZE["vocab_size"], (1, 20))
+            ids = torch.randint(1, SIZE["vocab_size"], (1, 30))
             save_file({"ids": ids, "logits": model.eval()(ids).logits}, folder / "expected.safetensors")
             model.save_pretrained(saved)
             for file in ("config.json", "model.safetensors"):
