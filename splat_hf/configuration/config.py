@@ -174,6 +174,8 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
             for name in ("_name_or_path", "architectures", "auto_map"):  # these describe the source checkpoint
                 fields["backbone_config"].pop(name, None)
         fields.pop("_read_by_host", None)
+        if fields["architectures"] == ["SplatForCausalLM"]:  # `transformers serve` loads with transformers.<the first>
+            fields["architectures"].insert(0, "AutoModelForCausalLM")
         # Transformers tells checkpoints' classes apart by the files that the config's module imports. Naming the
         # entry, which imports them all, keeps two folders of one name from sharing a class.
         classes = {"AutoConfig": "SplatConfig"} | AUTO_CLASSES

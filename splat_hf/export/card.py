@@ -128,7 +128,7 @@ def fit_card(card: ModelCard, existing: ModelCard, repo_id: str) -> ModelCard:
         theirs = {key: value for key, value in theirs.items() if key not in LINEAGE}
     elif "license" in theirs:
         ours = {key: value for key, value in ours.items() if key not in LICENCE}
-    tags = list(dict.fromkeys([*ours.get("tags", []), TAG, *theirs.get("tags", [])]))
+    tags = list(dict.fromkeys([*ours.get("tags", []), *theirs.get("tags", [])]))
     fitted = ModelCard(f"---\n{ModelCardData(**ours | theirs | {'tags': tags}).to_yaml()}\n---\n{text}")
     # Left unsigned, a licence that a person chose counts as an edit, and so outlives the next push too.
     return _signed(fitted) if untouched and not theirs.keys() & set(LINEAGE) else fitted

@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, ModelCard
+from huggingface_hub import CommitOperationAdd, HfApi, ModelCard
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 from transformers.utils import cached_file, logging
 
 from ..configuration.shipping import is_untouched, read_code
 from ..modeling.saving import MEASURED, fingerprint
-from .card import fit_card, lineage, read_card, render_card
+from .card import TAG, fit_card, lineage, read_card, render_card
 from .hub import keep_private
 
 logger = logging.get_logger(__name__)
@@ -26,12 +26,7 @@ def prepare_upload(
     api = HfApi(token=token)
     if revision and not api.revision_exists(repo_id, revision):
         revision = None  # the branch will start from the main one
-    remote = api.list_repo_files(repo_id, revision=revision)
-    for file in folder.glob("splat_*.py"):
-        if file.name in remote:
-            text = read_code(str(api.hf_hub_download(repo_id, file.name, revision=revision)))
-            if text != read_code(file) and not is_untouched(text):
-                raise ValueError(f"Pushing would overwrite the changes in {repo_id}'s {file.name}. Move that file.")
+    remote = _remote_files(api, folder, repo_id, revision)
     if not isinstance(saved, PreTrainedModel) or not (folder / "config.json").is_file():  # a config, or an adapter
         return []
 
@@ -60,8 +55,31 @@ def prepare_upload(
         card = existing
     else:
         card = render_card(saved, folder, lineage(source, card) if source else None, {}, {})
+    card.data["tags"] = [*(card.data.get("tags") or []), TAG]
     fit_card(card, existing, repo_id).save(folder / "README.md")
     return added
+
+
+def upload_checkpoint(api: HfApi, folder: Path, names: list[str], repo_id: str, revision: str | None = None) -> None:
+    """Upload these files and subfolders of a finished checkpoint, with its card fitted to the repository's."""
+    there = "README.md" in _remote_files(api, folder, repo_id, revision)
+    existing = ModelCard.load(str(api.hf_hub_download(repo_id, "README.md", revision=revision))) if there else None
+    card = fit_card(ModelCard.load(folder / "README.md"), existing or ModelCard("---\n{}\n---\n"), repo_id)
+    files = [file for name in names for file in (folder / name, *(folder / name).rglob("*")) if file.is_file()]
+    contents = {file.relative_to(folder).as_posix(): file for file in files} | {"README.md": str(card).encode()}
+    operations = [CommitOperationAdd(name, content) for name, content in contents.items()]
+    api.create_commit(repo_id, operations, commit_message="Upload the trained model", revision=revision)
+
+
+def _remote_files(api: HfApi, folder: Path, repo_id: str, revision: str | None) -> list[str]:
+    """The names in a repository. Refuses one whose edited code `folder` would replace."""
+    remote = api.list_repo_files(repo_id, revision=revision)
+    for file in folder.glob("splat_*.py"):
+        if file.name in remote:
+            text = read_code(str(api.hf_hub_download(repo_id, file.name, revision=revision)))
+            if text != read_code(file) and not is_untouched(text):
+                raise ValueError(f"Pushing would overwrite the changes in {repo_id}'s {file.name}. Move that file.")
+    return remote
 
 
 def _copy(source: str, name: str, folder: Path, token: Any) -> str:

@@ -125,6 +125,9 @@ class SplatModel(SplatPreTrainedModel):
 class SplatForCausalLM(SplatGenerationMixin, SplatPreTrainedModel, GenerationMixin):  # only: decoder
     """A decoder with a language-model head, for `generate()` and the text-generation pipeline."""
 
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("Continuous batching pages keys and values, and cannot hold a splat state. Use `generate`.")
+
     def _get_name(self) -> str:
         # Trainer shifts the labels for label smoothing only if this is the name of a causal model that it ships.
         return "LlamaForCausalLM" if self.config.backbone_config is None else self.host_class.__name__  # type: ignore[union-attr]

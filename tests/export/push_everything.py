@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import hf_hub_download, upload_file
+from huggingface_hub import HfApi, create_repo, hf_hub_download, upload_file
 from peft import LoraConfig, get_peft_model
 from tiny import tiny_converted
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 from workflow import QUIET, ROOT, flags, run
 
+from splat_hf.export.upload import upload_checkpoint
 from splat_hf.training.callbacks import HubCallback
 
 assert os.environ["HF_ENDPOINT"].startswith("http://127.0.0.1:")
@@ -79,6 +80,8 @@ model = load(folder / "full")
 for name in ("same-weights", "round-trip", "edited-card", "stale", "added-token", "edited-code"):
     model.push_to_hub(f"user/{name}")
 model.save_pretrained(folder / "full", push_to_hub=True, repo_id="user/own-card")
+for name in ("user/by-list", "user/filled-card"):
+    upload_checkpoint(HfApi(), folder / "full", ["README.md", "config.json"], create_repo(name, exist_ok=True).repo_id)
 load("user/round-trip").push_to_hub("user/round-trip")
 load(folder / "full", window=8).push_to_hub("user/other-window")
 edit("user/edited-card", "README.md", lambda text: text.replace("apache-2.0\n", "mit\n", 1) + "\nMy own words.\n")

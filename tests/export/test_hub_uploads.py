@@ -130,7 +130,7 @@ def test_the_card_names_base_licence_recipe_results_and_limits(hub, repo, base):
 
 
 def test_results_travel_only_with_the_weights_and_config_that_they_describe(hub):
-    for name in ("same-weights", "round-trip"):
+    for name in ("same-weights", "round-trip", "by-list"):
         assert "eval_perplexity" in card(hub, f"user/{name}").text
         assert f'from_pretrained("user/{name}"' in card(hub, f"user/{name}").text
     for name in ("other-weights", "other-window", "tuned-in-place", "edited-card", "stale"):
