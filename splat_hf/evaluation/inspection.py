@@ -68,16 +68,16 @@ def inspect_model(
 
 
 def print_inspection(report: dict[str, Any]) -> None:
-    layers = {
-        index: measures | ({"slots_by_head": " ".join(map(str, report["slots"][index]))} if report["slots"] else {})
-        for index, measures in report["layers"].items()
-    }
+    layers = report["layers"]
     names = list(dict.fromkeys(name for layer in layers.values() for name in layer))
     rows = [[index, *map(layer.get, names)] for index, layer in layers.items()]
     print_table(["layer", *(name.replace("_", " ") for name in names)], rows)
     print(f"Effective rank of the output: {report['summary']['effective_rank']:.1f}, on {report['tokens']} tokens.")
     if any("anchor_usage" not in layer for layer in layers.values()):
         print("Some measures are missing: the input fits a head's window and slots. Raise --length, or lower --slots.")
+    if report["slots"]:
+        print()
+        print_table(["layer", "slots by KV head"], [[i, " ".join(map(str, n))] for i, n in report["slots"].items()])
     for head, tokens in report["kept"].items():
         print(f"\nHead {head} keeps {len(tokens)} token(s) in its slots:")
         for _, group in groupby(enumerate(tokens), key=lambda item: item[1] - item[0]):  # runs of neighbours

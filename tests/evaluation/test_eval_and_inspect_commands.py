@@ -4,15 +4,17 @@ import shutil
 
 import pytest
 import torch
-from tiny import MASK, tiny_converted, tiny_host, tiny_tokenizer
+from tiny import MASK, liven, tiny_converted, tiny_host, tiny_tokenizer
 from tokenizers.processors import TemplateProcessing
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from splat_hf.cli import main
+from splat_hf.conversion.attach import attach
 from splat_hf.evaluation import scoring
 
 TEXT = "".join(f"line {index} of a plain text\n" for index in range(40))
+SHARES = [[1, 3], [2, 2], [2, 2]]
 COUNTING_METRIC = """
 import datasets
 import evaluate
@@ -33,6 +35,7 @@ def folder(tmp_path_factory):
     labels = {"id2label": {0: "yes", 1: "no"}, "label2id": {"yes": 0, "no": 1}}
     models = {
         "student": tiny_converted("llama", window=4, sinks=1, softmax_layers=[1]),
+        "slotted": liven(attach(tiny_host(), window=4, sinks=1, slots=200, slot_shares=SHARES, calibrated=True)),
         "teacher": tiny_host("llama"),
         "gpt2": tiny_host("gpt2"),
         "encoder": tiny_host("bert", AutoModelForMaskedLM),
@@ -154,6 +157,32 @@ def test_inspect_shows_and_draws_each_splat_layer(command, folder):
     assert 0 < report["layers"]["0"]["splat_share"] < 1
     assert (folder / "health.png").read_bytes().startswith(b"\x89PNG")
     assert "anchor usage" in command("inspect student")
+
+
+def test_slots_set_the_models_budget_and_leave_the_teacher(command):
+    line = "eval slotted --teacher teacher --data text.txt --length 64 --windows 1 --json"
+    ample, few = (command(line + option) for option in ("", " --slots 2"))
+    tokens = torch.tensor([tiny_tokenizer()(TEXT).input_ids[:64]])
+    expected = AutoModelForCausalLM.from_pretrained("slotted", slots=2)(tokens, labels=tokens).loss.exp().item()
+    assert few["model"]["perplexity"]["64"] == pytest.approx(expected, rel=1e-5)
+    assert ample["model"]["perplexity"] == pytest.approx(few["teacher"]["perplexity"], rel=1e-4)
+    assert few["model"]["perplexity"] != pytest.approx(few["teacher"]["perplexity"], rel=1e-3)
+
+
+def test_inspect_lists_each_heads_slots_and_the_tokens_in_them(command):
+    line = "inspect slotted --data text.txt --length 60 --slots 4 --head 0,0 --head 0,1"
+    report = command(line + " --json")
+    assert report["slots"] == {"0": [2, 6], "1": [4, 4], "2": [4, 4]}
+    assert {head: len(kept) for head, kept in report["kept"].items()} == {"0,0": 2, "0,1": 6}
+    assert all(1 <= int(at) < 56 and TEXT[int(at)] == token for at, token in report["kept"]["0,1"].items())
+    assert "Head 0,1 keeps 6" in command(line)
+
+
+def test_inspects_default_input_overflows_the_slots_and_a_shorter_one_says_so(command):
+    report = command("inspect slotted --json")
+    assert report["tokens"] == 800 and all(len(layer) == 5 for layer in report["layers"].values())
+    printed = command("inspect slotted --data text.txt --length 20 --head 1,0 --plot short.svg")
+    assert "Raise --length" in printed and f"1  {TEXT[1:16]!r}" in printed
 
 
 @pytest.mark.parametrize(
