@@ -1,9 +1,9 @@
 """`splat-hf bench`"""
 
-import argparse
 import sys
 from pathlib import Path
 
+from ..flags import Parser
 from ..lab.bench import report
 from ..lab.bench.measure import describe_machine
 from ..lab.bench.plan import OPTIONS, Plan, choose_device, flag
@@ -11,7 +11,7 @@ from ..lab.bench.run import run
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser("splat-hf bench", description="Measure speed and memory beside softmax attention.")
+    parser = Parser("splat-hf bench", description="Measure speed and memory beside softmax attention.")
     add = parser.add_argument
     for name, option in OPTIONS.items():
         add(flag(name), **option.argument())

@@ -1,15 +1,15 @@
 """`splat-hf probe [B1 ...]`"""
 
-import argparse
 import json
 
 from ..evaluation.tables import print_table
+from ..flags import Parser
 from ..lab.probes.result import RULE
 from ..lab.probes.run import PROBES, SAMPLED, SAMPLES, run_probe
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser("splat-hf probe", description="Check the splat attention report's nine probes.")
+    parser = Parser("splat-hf probe", description="Check the splat attention report's nine probes.")
     add = parser.add_argument
     add("probes", nargs="*", type=str.upper, metavar="PROBE", help="any of B1 to B9; by default all")
     add("--seed", type=int, default=0, help="for the data and the anchors (%(default)s)")

@@ -1,12 +1,12 @@
 """`splat-hf study ladder|causal`"""
 
-import argparse
 import dataclasses
 import sys
 from pathlib import Path
 
 from ..data.rows import read_texts
 from ..evaluation.plots import check_plot_path
+from ..flags import Parser
 from ..lab.studies.causal import CAUSAL
 from ..lab.studies.ladder import LADDER
 from ..lab.studies.report import LEGEND, markdown_table, plot_study
@@ -17,7 +17,7 @@ SEEDS = (0, 1, 2)
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser("splat-hf study", description="Train and compare small models, seed by seed.")
+    parser = Parser("splat-hf study", description="Train and compare small models, seed by seed.")
     add, rates = parser.add_argument, (f"{study.defaults.learning_rate} for {name}" for name, study in STUDIES.items())
     add("study", choices=STUDIES, help="encoders on a teacher's embeddings; decoders on recall and bytes")
     add("--data", action="append", help="a file, folder or Hub dataset: sentences for ladder, any text for causal")

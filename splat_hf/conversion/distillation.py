@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from peft import LoraConfig, LoraModel
+from peft import LoraModel
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.data import IterableDataset
 from transformers import Trainer
-from transformers.pytorch_utils import Conv1D
 
 from ..training.arguments import OneDeviceArguments
+from ..training.checkpoints import latest_checkpoint
+from ..training.lora import linear_layers, lora_config, merged
 from .calibration import Batch, Calibration
 from .teacher import as_teacher, bounded_activations, gradient_scale, mismatch, outputs, splat_sites
 from .transfer import STEP_TOKENS, one_cycle, parameter_groups
@@ -38,12 +39,10 @@ class Distiller(nn.Module):
         self.originals: dict[str, Tensor] = {}
         model.requires_grad_(False)
         if train == "lora":
-            config = LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=_linear_layers(model))
-            config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
-            self.adapters.append(LoraModel(model, config, "default"))
+            self.adapters.append(LoraModel(model, lora_config(model, r=LORA_RANK, lora_alpha=LORA_RANK), "default"))
         elif train == "full":
-            for name in _linear_layers(model):
-                model.get_submodule(name).requires_grad_(True)
+            for layer in linear_layers(model).values():
+                layer.requires_grad_(True)
             self.originals = {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
         self.host_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         for parameter in self.host_parameters:
@@ -92,17 +91,6 @@ class Distiller(nn.Module):
         return result
 
 
-def _linear_layers(model: Any) -> list[str]:
-    """The linear maps inside the layers: not the embeddings, the head or a pooler, and not a router of experts."""
-    site = next(name for name, module in model.named_modules() if hasattr(module, "splat"))
-    stack = site[: site.index(".0.") + 1]
-    return [
-        name
-        for name, module in model.named_modules()
-        if name.startswith(stack) and isinstance(module, nn.Linear | Conv1D) and not name.endswith((".gate", ".router"))
-    ]
-
-
 class _Stream(IterableDataset):
     def __init__(self, calibration: Calibration, tokens: int, seed: int) -> None:
         self.calibration, self.tokens, self.seed = calibration, tokens, seed
@@ -118,6 +106,7 @@ def distil(model: Any, calibration: Calibration, tokens: int, train: str, folder
     steps = tokens // (step_tokens * state.num_processes)
     if not steps:
         return
+    torch.manual_seed(seed)  # a LoRA starts from random numbers
     distiller = Distiller(model, train)
     groups = parameter_groups(distiller.splat_layers, SPLAT_RATE)
     if distiller.host_parameters:
@@ -148,9 +137,7 @@ def distil(model: Any, calibration: Calibration, tokens: int, train: str, folder
         optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: one_cycle(step, steps))),
     )
     trainer.model_accepts_loss_kwargs = False
-    # Trainer writes its state last, so a checkpoint that has one is whole.
-    saved = sorted(folder.glob("checkpoint-*/trainer_state.json"), key=lambda file: int(file.parent.name[11:]))
     with bounded_activations(model, step_tokens):
-        trainer.train(resume_from_checkpoint=str(saved[-1].parent) if saved else None)
+        trainer.train(resume_from_checkpoint=latest_checkpoint(folder))
     for adapter in distiller.adapters:
-        adapter.merge_and_unload()
+        merged(adapter)

@@ -85,6 +85,7 @@ def train_conversion(
         before_distillation(model, calibration)
     if train:
         distil(model, calibration, budget - transfer_tokens, train, workspace.folder / "distillation", recipe.seed + 3)
+        dtype = model.dtype if train == "lora" else dtype  # a LoRA is merged in fp32
 
     for site in splat_sites(model).values():
         site.splat.to(dtype)

@@ -84,6 +84,15 @@ def render_chat(chat: Chat, tokenizer: Any) -> tuple[str, list[range]]:
     return text, answers
 
 
+def turn_marks(tokenizer: Any) -> list[list[int]] | None:
+    """The template's tokens before a chat's first question, before an answer, and before the next question."""
+    turns = [{"role": role, "content": STAND_IN} for role in ("user", "assistant", "user")]
+    marks = (
+        tokenizer.apply_chat_template(turns, tokenize=False).split(STAND_IN)[:3] if tokenizer.chat_template else [""]
+    )
+    return tokenizer(marks, add_special_tokens=False).input_ids if len(marks) == 3 and all(marks) else None
+
+
 def _shared(first: str, second: str) -> int:
     """How many characters both start with."""
     return bisect_left(range(len(first)), True, key=lambda index: not second.startswith(first[: index + 1]))

@@ -190,11 +190,6 @@ def is_running(part: Any) -> bool:
     return isinstance(part, Path) and is_text(part)
 
 
-def is_running_text(source: str, split: str | None = None) -> bool:
-    """Whether `read_texts` yields the lines of continuous text rather than separate documents."""
-    return Path(source).expanduser().exists() and all(map(is_running, open_source(source, split or "train", True)))
-
-
 def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip()) or value != value
 

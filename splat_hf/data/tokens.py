@@ -1,8 +1,9 @@
 """Turn rows into a stream of tokens. A tokenizer takes some 200 bytes a character, so it is only ever given pieces."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import Any, NamedTuple
 
 from .chats import render_chat
@@ -32,7 +33,11 @@ def batched(items: Iterable[Any], size: int = TOKENIZER_BATCH) -> Iterator[list[
 
 def interleave(streams: Iterable[Iterable[Any]]) -> Iterator[Any]:
     """An item from each stream in turn, until all have ended."""
-    return (item for turn in zip_longest(*streams) for item in turn if item is not None)
+    waiting = deque(map(iter, streams))
+    while waiting:
+        for item in islice(stream := waiting.popleft(), 1):
+            waiting.append(stream)
+            yield item
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:

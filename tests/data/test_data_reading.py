@@ -4,7 +4,7 @@ import datasets
 import fsspec
 import pytest
 
-from splat_hf.data.rows import Rows, is_running_text, read_texts
+from splat_hf.data.rows import Rows, read_texts
 from splat_hf.training.data import class_names
 
 TEXTS = ["good, fun", "NA", "null", 'he said "no"', "café"]
@@ -66,8 +66,6 @@ def test_running_text_joins_back_and_can_be_read_twice(tmp_path):
     source = write(tmp_path, "book.txt", "\ufeffone\r\n\r\n two \r\nend")
     lines = read_texts(source)
     assert list(lines) == list(lines) == ["one\n", "\n", " two \n", "end"]
-    assert is_running_text(source)
-    assert not is_running_text(write(tmp_path, "a.csv", CSV))
 
 
 @pytest.mark.parametrize(

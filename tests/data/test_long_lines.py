@@ -58,6 +58,7 @@ def test_every_command_reads_a_line_of_20_megabytes_in_under_a_gigabyte(files, t
         f"{train}/DATA-classes --data {table} --task classification",
         f"eval {tmp_path}/DATA-classes --data {table}",
         f"eval {model} --data {text} --lengths 32",
+        f"convert {files.plain} {tmp_path}/DATA-converted --data {text} --window 4 --length 32 --tokens 64",
         f"inspect {model} --data {table} --length 32",
     ]
     python("-c", UNDER_A_CAP, json.dumps([command.split() for command in commands]))

@@ -14,6 +14,7 @@ from torch.nn.functional import cosine_similarity, normalize
 from transformers import AutoModel
 
 from ...configuration.config import SplatConfig
+from ...data.tokens import clip
 from ...evaluation.health import effective_rank
 from ...evaluation.loading import checked_length, load_config, load_model, load_tokenizer
 from ...modeling.public import SplatModel
@@ -90,7 +91,8 @@ def embed(texts: list[str], teacher: str) -> Sentences:
     """The distinct sentences in order of length: their token ids plus 1, and the teacher's unit mean of tokens."""
     length = min(checked_length(load_config(teacher), None), MOST_TOKENS)
     lines = [line for text in texts if (line := text.strip())]
-    encoded = load_tokenizer(teacher)(lines, truncation=True, max_length=length).input_ids
+    tokenizer = load_tokenizer(teacher)
+    encoded = tokenizer([clip(line, tokenizer, length) for line in lines], truncation=True, max_length=length).input_ids
     # Equal tokens are one sentence, which must not be on both sides of the split.
     rows = sorted(set(map(tuple, encoded)), key=lambda row: (len(row), row))
     if len(rows) < LEAST_SENTENCES:

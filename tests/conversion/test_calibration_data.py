@@ -1,0 +1,85 @@
+"""What a conversion reads, and what its distillation keeps."""
+
+import itertools
+import json
+import re
+
+import pytest
+import torch
+from tiny import tiny_converted, tiny_host, tiny_tokenizer
+
+from splat_hf import convert
+from splat_hf.conversion import calibration, distillation
+from splat_hf.conversion.recipe import Recipe
+
+RECIPE = Recipe(window=4, length=64, tokens=2048)
+TEMPLATE = "{% for turn in messages %}[{{ turn.role }}]{{ turn.content }}<eos>{% endfor %}"
+
+
+def read(sources, family="llama", tokenizer=None, batches=32):
+    """The text of the first training batches."""
+    tokenizer = tokenizer or tiny_tokenizer()
+    config = tiny_host(family).config
+    opened = calibration.open_calibration(list(map(str, sources)), tokenizer, config, RECIPE)
+    return [
+        tokenizer.decode(row)
+        for batch in itertools.islice(opened.batches(64, 0), batches)
+        for row in batch["input_ids"]
+    ]
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_a_folder_is_drawn_from_the_whole_of_every_file(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(calibration, "LEAST_DRAWN", 50_000)  # of 600,000
+    for letter, lines in (("a", 40_000), ("b", 40_000), ("c", 50)):
+        (tmp_path / f"{letter}.txt").write_text("".join(f"{letter}{line:05}.\n" for line in range(lines)))
+    text = "".join(read([tmp_path], family, batches=32 if family == "llama" else 400))
+    quarters = {(letter, int(line) // 10_000) for letter, line in re.findall(r"([abc])(\d{5})", text)}
+    assert {letter for letter, _ in quarters} == set("abc")
+    assert {quarter for _, quarter in quarters} == {0, 1, 2, 3}
+
+
+def test_chats_are_read_through_the_template(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    (tmp_path / "chats.jsonl").write_text((json.dumps({"prompt": "a", "completion": "b"}) + "\n") * 50)
+    assert all("<eos>[user]a<eos>[assistant]b<eos>" in row for row in read([tmp_path], tokenizer=tokenizer))
+
+
+def test_without_data_a_chat_model_writes_both_sides(monkeypatch):
+    monkeypatch.setattr(calibration, "TURN_TOKENS", (5, 9))
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    for batch in calibration.sample_calibration(tiny_converted(), tokenizer, Recipe(4, length=64, tokens=64)).held_out:
+        roles = re.findall(r"(?:^|<eos>)\[(user|assistant)]", tokenizer.decode(batch["input_ids"][0]))
+        assert roles[:4] == ["user", "assistant"] * 2
+
+
+def test_a_lora_distilled_into_bfloat16_weights_is_kept_whole(files, monkeypatch):
+    updates, merged = [], distillation.merged
+
+    def note_and_merge(adapter):
+        updates.append(adapter.model.model.layers[0].mlp.up_proj.get_delta_weight("default"))
+        return merged(adapter)
+
+    monkeypatch.setattr(distillation, "merged", note_and_merge)
+    host = tiny_host().bfloat16()
+    model = convert(host, 4, slots=2, data=files.text, tokenizer=tiny_tokenizer(), length=32, tokens=384, train="lora")
+    kept = model.model.layers[0].mlp.up_proj.weight - host.model.layers[0].mlp.up_proj.weight
+    assert (kept - updates[0]).norm() < 0.01 * updates[0].norm()
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+
+
+def test_distillation_resumes_past_a_half_written_state_from_any_random_state(files, tmp_path):
+    opened = calibration.open_calibration([str(files.text)], tiny_tokenizer(), tiny_host().config, RECIPE)
+
+    def distilled(folder, seed):
+        model = tiny_converted()
+        torch.manual_seed(seed)
+        distillation.distil(model, opened, 3 * 64, "lora", tmp_path / folder, 0)
+        return model.state_dict()
+
+    whole = distilled("a", 1)
+    torch.testing.assert_close(distilled("b", 2), whole, atol=0, rtol=0)
+    (tmp_path / "b" / "checkpoint-3" / "trainer_state.json").write_text('{"best_')
+    torch.testing.assert_close(distilled("b", 3), whole, atol=0, rtol=0)
