@@ -65,8 +65,8 @@ def attach(host: PreTrainedModel, **options: Any) -> Any:
     if auto is None:
         raise ValueError(f"{type(host).__name__} has no Splat head. Load it with one of: {', '.join(AUTO_CLASSES)}.")
     kernel = "eager" if host.config._attn_implementation == "eager" else "sdpa"
-    config = SplatConfig(host.config, name_or_path=host.name_or_path, attn_implementation=kernel, **options)
-    untested = family not in FAMILIES
+    config = SplatConfig(host.config, attn_implementation=kernel, **options)
+    untested, source = family not in FAMILIES, host.name_or_path
     training = host.training
     sample = torch.arange(3, 19, device=input_device(host)).unsqueeze(0) % getattr(host.config, "vocab_size", 19)
     expected = _hidden(host.eval(), sample) if untested else None
@@ -82,8 +82,19 @@ def attach(host: PreTrainedModel, **options: Any) -> Any:
         if not untested:
             raise
         raise _unsupported(family, f"its attention does not fit the splat layer ({error!r})") from error
-    host.name_or_path = ""  # peft would record the teacher as the model to load an adapter onto
+    # Given the teacher's name, peft would load an adapter onto it, and TRL would load it as the reference model.
+    host.name_or_path, host.converted_from, config._name_or_path = "", source, _Unsaved()
     return host.train(training)
+
+
+class _Unsaved(str):
+    """An empty name. A loader that is given it calls `str`, and quotes the result in its error."""
+
+    def __str__(self) -> str:
+        return "this conversion is only in memory: call save_pretrained, and load it from that folder"
+
+    def __format__(self, spec: str) -> str:
+        return ""  # in Trainer's model card
 
 
 @torch.no_grad()

@@ -140,9 +140,9 @@ def _limits(config: Any) -> list[str]:
         full = [index for index in range(config.num_hidden_layers) if index not in config.splat_layers]
     else:
         full = config.softmax_layers
-        if getattr(config, "untrained", False):
+        if config.untrained:
             lines.append(
-                "**The splat layers are untrained.** Beyond the window, expect far worse output than the base's."
+                "**The splat layers are untrained.** Once an input outgrows what they see exactly, expect poor output."
             )
         if limit := position_limit(config.backbone_config):
             lines.append(f"The base model's table of learned positions limits an input to {limit:,} tokens.")
@@ -151,7 +151,7 @@ def _limits(config: Any) -> list[str]:
             f"These layers, counted from 0, keep full attention: {', '.join(map(str, full))}. Their cost grows with "
             "the square of the length, and they are not built for inputs longer than those they were trained on."
         )
-    if getattr(config, "slots", 0) and config.splat_kind == "converted decoder":
+    if config.splat_kind == "converted decoder" and config.slots:
         lines.append(
             f"A splat layer sees exactly only the latest {config.window} tokens and those in its slots ({config.slots} "
             "a head, on average). The rest is a fixed-size summary, so a detail that lost its slot may not be recalled."

@@ -9,10 +9,11 @@ import pytest
 import torch
 from huggingface_hub import HfApi, create_repo, hf_hub_download, upload_file
 from peft import LoraConfig, get_peft_model
-from tiny import tiny_converted
+from tiny import tiny_converted, tiny_host
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 from workflow import QUIET, ROOT, flags, run
 
+from splat_hf import convert
 from splat_hf.export.upload import upload_checkpoint
 from splat_hf.training.callbacks import HubCallback
 
@@ -64,6 +65,11 @@ for example, options in (("causal_lm", ["--tune", "lora", "--max_length", "32"])
     options += flags(**QUIET, **publish, hub_model_id=f"user/{example}", output_dir=folder / example)
     sys.argv = ["example", "user/model", str(texts), *options]
     runpy.run_path(str(ROOT / "examples" / f"train_{example}.py"))
+
+for part in (tiny_host(), AutoTokenizer.from_pretrained(source)):
+    part.save_pretrained(folder / "teacher")
+(folder / "teacher" / "README.md").write_text("---\nlicense: mit\n---\nThe teacher's own words.\n")
+convert(folder / "teacher").push_to_hub("user/fresh")
 
 tiny_converted("vit", AutoModel, sinks=1).save_pretrained(folder / "vision")
 (folder / "vision" / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')

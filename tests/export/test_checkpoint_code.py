@@ -123,9 +123,12 @@ def test_a_kind_ships_no_other_kinds_code_and_no_downloads(kind, tmp_path):
     classes = {node.name for node in nodes if isinstance(node, ast.ClassDef)}
     assert ("NativeOptions" in classes, "AttachedOptions" in classes) == ("native" in kind, "converted" in kind)
     assert ("SplatForCausalLM" in classes) == ("decoder" in kind)
+    assert ("CausalAttachedAttention" in classes) == (kind == "converted decoder")
+    assert ("EncoderAttachedAttention" in classes) == (kind == "converted encoder")
+    assert kind != "converted decoder" or sum(text.count("\n") for text in files.values()) <= 2800
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
-    allowed = {"torch", "transformers", "safetensors", *["triton"] * ("native" in kind or True)}
+    allowed = {"torch", "transformers", "safetensors", *["triton"] * ("native" in kind)}
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names <= allowed
     assert all(name.startswith("splat_") for name in files)
     # No path, however rare, may use a name that was left out.

@@ -6,9 +6,10 @@ import torch
 from huggingface_hub import ModelCard, ModelCardData
 from loopback_hub import loopback_hub
 from markdown_it import MarkdownIt
-from tiny import run_without_package, tiny_converted
+from tiny import liven, run_without_package, tiny_converted, tiny_host
 from workflow import python
 
+from splat_hf import convert
 from splat_hf.export.card import STOCK_DESCRIPTION, write_card
 from splat_hf.export.hub import table
 
@@ -108,6 +109,13 @@ def test_no_upload_holds_the_token_even_after_a_failed_commit(hub):
     assert not [(repo, name) for repo, name, content in hub.history if TOKEN.encode() in content]
 
 
+def test_a_fresh_conversion_is_pushed_with_its_teachers_tokenizer_and_licence(hub):
+    found = card(hub, "user/fresh")
+    assert "tokenizer.json" in hub.repos["user/fresh"]
+    assert found.data.license == "mit"
+    assert "untrained" in found.text and "in its slots" in found.text and "own words" not in found.text
+
+
 def test_a_vision_model_is_pushed_with_its_image_processor(hub):
     assert b"ViTImageProcessor" in hub.repos["user/vision"]["preprocessor_config.json"]
 
@@ -166,8 +174,9 @@ def test_only_a_tokenizer_that_fits_the_weights_is_pushed(hub):
     ("family", "softmax_layers", "untrained"), [("llama", [], False), ("llama", [0, 2], True), ("gpt2", [], False)]
 )
 def test_a_card_says_what_is_untrained_and_what_limits_the_length(tmp_path, family, softmax_layers, untrained):
-    model = tiny_converted(family, softmax_layers=softmax_layers)
-    model.config.untrained = untrained
+    model = convert(tiny_host(family), softmax_layers=softmax_layers)
+    if not untrained:
+        liven(model)
     model.save_pretrained(tmp_path)
     write_card(tmp_path, base_model=None, recipe={}, sections={}, model=model)
     text = (tmp_path / "README.md").read_text()

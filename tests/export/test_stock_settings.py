@@ -2,15 +2,19 @@
 
 import copy
 import io
+import math
 
 import pytest
 import torch
+from datasets import Dataset
 from lm_eval.models.utils import resolve_max_length
-from tiny import tiny_converted, tokens
+from tiny import tiny_converted, tiny_host, tiny_tokenizer, tokens
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, TrainingArguments
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, Trainer, TrainingArguments
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
+from workflow import QUIET
 
-from splat_hf import SplatConfig
+from splat_hf import SplatConfig, convert
 
 NATIVE = {"vocab_size": 259, "hidden_size": 32, "num_hidden_layers": 2}
 
@@ -68,3 +72,26 @@ def test_a_copy_of_the_training_arguments_keeps_the_token_that_their_pickle_lose
     torch.save(args, tmp_path / "args.bin")
     loaded = torch.load(tmp_path / "args.bin", weights_only=False)
     assert (loaded.hub_token, loaded.seed) == (None, 7)
+
+
+def test_trl_never_takes_the_teacher_as_a_conversions_reference(tmp_path):
+    for part in (tiny_host(), tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "teacher")
+    model, settings = convert(tmp_path / "teacher", window=4, slots=0), QUIET | {"bf16": False, "max_steps": 1}
+    rows = Dataset.from_list([{"prompt": "The film was", "chosen": " very good", "rejected": " so bad"}] * 8)
+    given = {"train_dataset": rows, "processing_class": tiny_tokenizer()}
+    with pytest.raises(OSError, match="call save_pretrained"):
+        DPOTrainer(model, args=DPOConfig(tmp_path, **settings), **given)
+    with pytest.raises(OSError, match="call save_pretrained"):
+        DPOTrainer(model, args=DPOConfig(tmp_path, **settings), train_dataset=rows)
+    with pytest.raises(OSError, match="call save_pretrained"):
+        GRPOTrainer(model, lambda **_: [0.0], GRPOConfig(tmp_path, beta=0.1, **settings), **given)
+
+    Trainer(model, TrainingArguments(tmp_path, **settings)).create_model_card()
+    assert "in memory" not in (tmp_path / "README.md").read_text()
+    model.save_pretrained(tmp_path / "out")
+    assert "in memory" not in (tmp_path / "out" / "config.json").read_text()
+    trainer = DPOTrainer(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out"), args=DPOConfig(tmp_path, **settings), **given
+    )
+    assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-5)

@@ -168,7 +168,7 @@ def test_a_config_names_an_unknown_option_and_a_missing_head(saved):
 @pytest.mark.parametrize("family", ["granite", "gemma", "starcoder2", "phi"])
 def test_an_unlisted_decoder_on_the_attention_interface_converts(family):
     teacher = tiny_host(family, head_dim=8)
-    model = liven(convert(teacher, window=8, sinks=0, softmax_layers=[]))
+    model = liven(convert(teacher, window=8, sinks=0, slots=2, softmax_layers=[]))
     logits, expected = model(IDS).logits, teacher(IDS).logits
     assert_close(logits[:, :8], expected[:, :8], atol=1e-4, rtol=1e-4)
     assert (logits - expected)[:, -1].abs().max() > 1e-2
