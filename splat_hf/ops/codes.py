@@ -23,15 +23,15 @@ def concatenated_code(x: Tensor, anchors: Tensor, temperature: float | Tensor) -
 
 
 def step_directions(anchors: Tensor, temperature: float | Tensor) -> Tensor:
-    """[H, D, 2K]: both orientations of the scaled anchors, for `step_code`."""
-    scaled = scaled_anchors(anchors, temperature)
-    return torch.cat([scaled, -scaled], dim=1).mT
+    """The scaled anchors as [H, D, K], for `step_code`."""
+    return scaled_anchors(anchors, temperature).mT
 
 
 def step_code(x: Tensor, directions: Tensor) -> Tensor:
     """The oriented code [H, T, 2K] of x [H, T, D], in the fewest calls and with no gradient."""
     norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(SHORTEST)
-    return torch.bmm(x, directions).div_(norm).softmax(dim=-1)
+    logits = torch.bmm(x, directions).div_(norm)
+    return torch.cat([logits, -logits], dim=-1).softmax(dim=-1)
 
 
 class _UnitVectors(torch.autograd.Function):

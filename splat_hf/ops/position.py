@@ -53,7 +53,7 @@ def next_positions(position_ids: Tensor | None, live: Tensor | None, x: Tensor, 
     first = x.new_zeros(batch, 1, 2, dtype=torch.long) if carried is None else carried
     columns = torch.arange(length + 1, device=x.device).unsqueeze(-1)
     if position_ids is None:
-        return first + columns - (0 if live is None else pad((~live).cumsum(dim=1).unsqueeze(-1), (0, 1, 1, 0)))
+        return first + (columns if live is None else columns - pad((~live).cumsum(dim=1).unsqueeze(-1), (0, 1, 1, 0)))
     if position_ids.ndim != 2 or position_ids.shape[1] != length or position_ids.shape[0] not in (1, batch):
         raise ValueError(f"position_ids has shape {tuple(position_ids.shape)}. Pass {(batch, length)}.")
     bounds = torch.cat([first, (position_ids.long() + 1).unsqueeze(-1).expand(batch, -1, 2)], dim=1)

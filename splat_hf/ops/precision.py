@@ -42,11 +42,6 @@ def no_autocast(tensor: Tensor) -> AbstractContextManager:
     return nullcontext()
 
 
-def cheap_calls() -> AbstractContextManager:
-    """A context for a decode step, which spares each operation the bookkeeping of views that `no_grad` keeps."""
-    return nullcontext() if torch.compiler.is_compiling() else torch.inference_mode()
-
-
 def span_length(tensor: Tensor, elements_per_token: int, multiple: int) -> int:
     """How many tokens to process at once: few enough for a CPU's cache, or enough to fill an accelerator."""
     budget = 2**21 if tensor.device.type == "cpu" else 2**27

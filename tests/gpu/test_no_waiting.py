@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 from gpu_device import DEVICE
-from tiny import tiny_converted
+from tiny import tiny_converted, tiny_host
 from torch._subclasses import FakeTensorMode
 from transformers import DynamicCache
 
@@ -23,7 +23,7 @@ MODELS = {
     "native": lambda: SplatForCausalLM(
         SplatConfig(vocab_size=40, hidden_size=16, layer_types=["linear_attention", "full_attention"])
     ),
-    "converted": lambda: tiny_converted(window=4, sinks=1, softmax_layers=[]),
+    "converted": lambda: tiny_converted(host=tiny_host(num_hidden_layers=1), softmax_layers=[]),
 }
 REAL = DEVICE.type == "cuda" and torch.cuda.is_available()
 

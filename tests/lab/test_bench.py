@@ -1,5 +1,6 @@
 """`splat-hf bench` at tiny sizes. Nothing here depends on how long anything takes."""
 
+import copy
 import json
 import os
 import runpy
@@ -13,6 +14,7 @@ import torch
 from tiny import tiny_converted, tiny_host
 from torch.nn.functional import scaled_dot_product_attention
 
+from splat_hf import convert
 from splat_hf.cli.bench import main
 from splat_hf.lab.bench.layers import layer_rivals
 from splat_hf.lab.bench.measure import Entry, Meter, Rival, Workload, describe_machine, first_run, interleave
@@ -21,7 +23,6 @@ from splat_hf.lab.bench.plan import Plan
 from splat_hf.lab.bench.plot import plot_speed
 from splat_hf.lab.bench.report import growth, markdown_tables
 from splat_hf.lab.bench.run import Subject, measure
-from splat_hf.modeling.attached.layer import AttachedAttention
 from splat_hf.modeling.native.causal import divide_by_mass
 
 CPU = torch.device("cpu")
@@ -100,8 +101,12 @@ def test_a_block_with_a_wrong_output_or_gradient_is_never_timed(run_bench, monke
 
 
 def test_a_model_that_differs_from_its_teacher_is_never_timed(run_bench, monkeypatch):
-    mix = AttachedAttention.mix
-    monkeypatch.setattr(AttachedAttention, "mix", lambda *args: 2 * mix(*args))
+    def spoiled(teacher):
+        model = convert(copy.deepcopy(teacher))
+        model.model.norm.weight.data *= 1.01
+        return model
+
+    monkeypatch.setattr("splat_hf.lab.bench.models.convert", spoiled)
     with pytest.raises(ValueError, match="wrong result"):
         run_bench("--cases model --tasks prefill --lengths 8")
     assert [row["rival"] for row in stored() if "seconds" in row] == ["SDPA"]

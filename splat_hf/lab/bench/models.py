@@ -26,7 +26,7 @@ SMOLLM2_135M: dict[str, Any] = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
-# The check's prompt reaches this far beyond the window, and its last few tokens are decoded one by one.
+# The check's prompt reaches this far beyond the window and the slots, and its last few tokens are decoded one by one.
 CHECKED_BEYOND, CHECKED_STEPS = 72, 3
 
 
@@ -41,6 +41,8 @@ class _Model:
 
     def __init__(self, model: Any, teacher: Any, converted: Any, batch: int) -> None:
         self.model, self.teacher, self.window, self.batch = model, teacher, converted.window, batch
+        beyond = converted.window + converted.slots + CHECKED_BEYOND
+        self.checked_length = min(beyond, position_limit(teacher.config) or beyond)
         self.caches: dict[int, dict[str, Cache]] = {}
 
     def _tokens(self, length: int) -> Tensor:
@@ -52,7 +54,7 @@ class _Model:
     @torch.no_grad()
     def error(self) -> float:
         """How far decoding is from a prefill, and the model from its teacher within the window."""
-        tokens = self._tokens(self.window + CHECKED_BEYOND)
+        tokens = self._tokens(self.checked_length)
         logits, cache = _run(self.model, tokens[:, :-CHECKED_STEPS], {})
         for token in tokens[:, -CHECKED_STEPS:].split(1, dim=1):
             logits, cache = _run(self.model, token, cache)
@@ -106,7 +108,7 @@ def model_rivals(
         AutoModelForCausalLM.from_config(config) if name is None else load_model(AutoModelForCausalLM, name, "cpu")
     )
     if host is config:
-        model = convert(teacher, softmax_layers=[])
+        model = convert(teacher)
     else:
         model, teacher = teacher, AutoModelForCausalLM.from_config(copy.deepcopy(host), attn_implementation="sdpa")
         teacher.load_state_dict({key: weight for key, weight in model.state_dict().items() if ".splat." not in key})

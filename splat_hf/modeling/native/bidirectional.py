@@ -20,7 +20,7 @@ from ...ops.mass import divide_by_mass
 from ...ops.position import document_starts, live_tokens, rotary_frequencies, rotate, window_shares, zero_padding
 from ...ops.precision import autocast_dtype, cast, matmul_dtype, no_autocast, span_length, state_dtype
 from ...ops.scan import causal_scan
-from .codebook import CodebookLayer, check_input, join_tokens, optional_parameter, split_tokens
+from .codebook import CodebookLayer, are_plain, check_input, join_tokens, optional_parameter, split_tokens
 
 MASS_FLOOR = 1e-9
 # Codebooks are taken in groups of this many cells. With several groups, backward makes each one's codes again.
@@ -200,7 +200,7 @@ class SplatAttention(CodebookLayer):
         """Each span's numerator [B, T, W] and mass [B, T], summed over all codebooks."""
         length, cells = sum(span.x.shape[1] for span in spans), self.options.num_codebooks * self.options.num_anchors
         # Writing is linear, so the projections can act on the tokens or on the cells, whichever are fewer.
-        by_token = spans[0].starts is not None or length <= cells
+        by_token = spans[0].starts is not None or length <= cells or not are_plain(self.v_proj, self.o_proj)
         if torch.is_grad_enabled() or len(spans[0].x) * length * self._widest() <= MOST_KEPT:
             spans = [self._addressed(span, by_token) for span in spans]
         groups = self._groups()

@@ -18,11 +18,11 @@ from ...ops.codes import concatenated_code, step_code, step_directions, unit_vec
 from ...ops.delta import delta_scan, delta_step
 from ...ops.mass import divide_by_mass
 from ...ops.position import document_starts, live_tokens, next_positions, previous_tokens, zero_padding
-from ...ops.precision import cast, cheap_calls, no_autocast, span_length, state_dtype
+from ...ops.precision import cast, no_autocast, span_length, state_dtype
 from ...ops.scan import causal_scan
 from ...ops.step import scan_step
 from ..cache import State, state_layer
-from .codebook import CodebookLayer, check_input, join_tokens, optional_parameter, split_tokens
+from .codebook import CodebookLayer, are_plain, check_input, join_tokens, optional_parameter, split_tokens
 
 MASS_FLOOR = 1e-12
 # At birth a key is half about the previous token, so a query can find what followed a token like its own.
@@ -126,7 +126,7 @@ class CausalSplatAttention(CodebookLayer):
 
     def _step(self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: State) -> Tensor:
         """One token, in the fewest calls."""
-        with cheap_calls():
+        with torch.inference_mode():  # which spares each call the bookkeeping of views that `no_grad` keeps
             advanced = dict(state)
             read, _ = self._scan(self._access(x, live, starts, advanced, step=True), starts, advanced)
         # A tensor made in inference mode could not be changed outside it, so the new ones are copied.
@@ -165,9 +165,9 @@ class CausalSplatAttention(CodebookLayer):
     def _projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
         """o_proj after v_proj, in whichever order is cheaper for x."""
         batch, length, width = x.shape
-        if batch * length <= 2 * width:
+        if batch * length <= 2 * width or not are_plain(self.v_proj, self.o_proj):
             return lambda read: self.o_proj(self.v_proj(read))
-        # Calling the two projections, rather than multiplying their weights, keeps adapters and offload hooks working.
+        # Calling the two projections, rather than multiplying their weights, keeps offload hooks working.
         product = self.o_proj(self.v_proj(torch.eye(width, dtype=x.dtype, device=x.device)))
         return lambda read: linear(read, product.mT)
 

@@ -30,6 +30,11 @@ def optional_parameter(wanted: bool, *shape: int) -> nn.Parameter | None:
     return nn.Parameter(torch.empty(shape)) if wanted else None
 
 
+def are_plain(*projections: nn.Module) -> bool:
+    """Whether these may act on other rows than tokens. An adapter may not: it can hold a bias, or dropout."""
+    return all(type(projection) is nn.Linear for projection in projections)
+
+
 def check_input(x: Tensor, hidden_size: int) -> None:
     if x.ndim != 3 or x.shape[-1] != hidden_size or x.shape[1] == 0:
         raise ValueError(f"Expected [batch, length ≥ 1, hidden_size={hidden_size}], but got {tuple(x.shape)}.")

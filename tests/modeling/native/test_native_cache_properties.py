@@ -83,7 +83,7 @@ class Conversation:
             self.model.load_state_dict(weights)
             self.keep((slice(None), slice(-count)))
             for layer in self.cache.layers:
-                layer.record_past = False
+                getattr(layer, "stop_recording", lambda: None)()
 
     def copy(self):
         """The copy goes on as if the original had not."""

@@ -65,6 +65,13 @@ def test_the_causal_block_equals_its_recurrence(write_rule):
     assert_close(layer(x), layer.o_proj(read[:, 0]))
 
 
+@pytest.mark.parametrize("kind", [SplatAttention, CausalSplatAttention])
+def test_an_adapter_with_a_bias_gives_the_same_result_on_long_inputs_as_on_short(kind):
+    layer, x = kind(8, num_codebooks=2, num_anchors=4).double(), torch.randn(1, 40, 8).double()
+    layer.o_proj = torch.nn.Sequential(layer.o_proj, torch.nn.Linear(8, 8).double())
+    assert_close(layer(x, torch.arange(40)[None] < 5)[:, :5], layer(x[:, :5]))
+
+
 def test_only_the_delta_write_recalls_rewritten_pairs():
     recall = runpy.run_path(Path(__file__).parents[3] / "benchmarks" / "native_recall.py")["recall"]
     assert min(recall(beta=0.5, seed=0)) >= 0.9
