@@ -108,26 +108,7 @@ class _BlockOptions:
 
 @dataclass
 class BidirectionalOptions(_BlockOptions):
-    """The options of `SplatAttention`. A field left at None takes the default named here, where it applies.
-
-    Args:
-        num_codebooks: 64.
-        num_anchors: 8 per codebook.
-        normalization: "agreement" divides by |w_i| · Σ_j |w_j|, so the output's scale does not depend on the length.
-            "reader" divides by Σ |w_i| alone, as the reference does.
-        address_frame: learn a linear map before the address, starting as the identity.
-        address_offset: add a learned vector, born as long as the address, to every address. Tokens then agree a
-            little from the start; signed codes of unrelated tokens cancel, and leave almost nothing to learn from.
-        head_gates: learn a gain from 0 to 2 per codebook, starting at 1.
-        bias: give the value and output projections a bias.
-        rotary: rotate the address by its position. Otherwise each codebook owns a Gaussian window of the document.
-        rope_theta: 10,000, the base of the rotary frequencies.
-        learn_rotary: False. Learn frequencies and phases per codebook, starting at the fixed rotation.
-        window_overlap: 1.5, a window's σ over the spacing of the centres.
-        min_window_width: 0, the least σ in tokens.
-        global_fraction: 0, the share of codebooks that see the whole document.
-        train_windows: False. Learn the centres and widths.
-    """
+    """Of `SplatAttention`; docs/blocks.md describes each. A field left at None takes its default where it applies."""
 
     num_codebooks: int = 64
     num_anchors: int = 8
@@ -164,18 +145,7 @@ class BidirectionalOptions(_BlockOptions):
 
 @dataclass
 class CausalOptions(_BlockOptions):
-    """The options of `CausalSplatAttention`. A field left at None takes the default named here, where it applies.
-
-    Args:
-        num_codebooks: 4, each with its own query and key frame.
-        address_dim: a quarter of `hidden_size`, from 8 to 128.
-        num_anchors: `address_dim`, at most 64. More than twice `address_dim` warns.
-        write_rule: "add" sums the writes and divides a read by its mass. "delta" erases before it writes.
-        learned_decay: let each token decay the state by a learned amount.
-        half_life: 64 tokens, where that decay starts.
-        token_shift: mix each token with the one before it, by learned shares, for its query, key and value.
-        chunk_size: tokens that attend to each other directly. It changes the speed, not the result.
-    """
+    """Of `CausalSplatAttention`, likewise."""
 
     num_codebooks: int = 4
     address_dim: Any = None
