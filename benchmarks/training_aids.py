@@ -27,7 +27,7 @@ ARMS = {
     "learning rate 1": "--learning_rate 1",
 }
 COMMON = (
-    "--max_length 64 --per_device_train_batch_size 8 --learning_rate 2e-3 --weight_decay 0.1 --warmup_steps 20 "
+    "--max_length 64 --per_device_train_batch_size 8 --weight_decay 0.1 --warmup_steps 20 "
     "--lr_scheduler_type cosine --health_steps 25 --save_strategy no --disable_tqdm true --use_cpu --report_to none"
 )
 
@@ -61,6 +61,7 @@ def main() -> None:
             losses, ranks, warned = [], [], 0
             for seed in range(args.seeds):
                 argv = [*common, f"--max_steps={args.steps}", f"--seed={seed}", *flags.split()]
+                argv += [] if "--learning_rate" in argv else ["--learning_rate=2e-3"]
                 trainer = build_trainer(*parse_arguments(argv)[:2])
                 trainer.remove_callback(PrinterCallback)
                 if name == STOCK:

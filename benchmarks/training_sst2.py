@@ -18,7 +18,7 @@ from splat_hf.cli import main as splat_hf
 from splat_hf.evaluation.health import splat_modules
 
 RECIPE = Path(__file__).parents[1] / "examples" / "recipes" / "classification.yaml"
-CONVERSION = "--window 8 --sinks 1 --softmax-layers 0 --length 64 --tokens 12288"
+CONVERSION = "--window 8 --sinks 1 --slots 0 --softmax-layers 0 --train lora --length 64 --tokens 12288"
 
 
 def command(*argv: object) -> None:

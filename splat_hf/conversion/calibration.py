@@ -31,7 +31,8 @@ LEAST_SEQUENCES = HELD_OUT_SEQUENCES + 2
 SHUFFLED = 256  # batches or images held in memory for shuffling
 # In characters: a passage for each token of a sequence, and one draw of passages for each token of the budget.
 PASSAGE, DRAW = 32, 8
-LEAST_DRAWN, MOST_DRAWN, LEAST_STREAMED = 2**21, 2**24, 2**24
+MOST_DRAWN = LEAST_STREAMED = 2**24
+LEAST_PASSAGES = 32
 TURN_TOKENS = (96, 384)  # the most that a sampled user and assistant say at once
 MOST_SAMPLES = 1024  # sequences; a greater budget reads them again
 SAMPLING_CACHE = 2**30  # elements of keys and values
@@ -61,7 +62,7 @@ def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrained
     wanted = DRAW * recipe.budget(host)
     passages = Passages(rows, PASSAGE * length, max(wanted, LEAST_STREAMED))
     build = _encoder_calibration if family_of(host).kind == "encoder" else _text_calibration
-    return build(passages, min(max(wanted, LEAST_DRAWN), MOST_DRAWN), preprocessor, length)
+    return build(passages, max(min(wanted, MOST_DRAWN), LEAST_PASSAGES * passages.characters), preprocessor, length)
 
 
 def sample_calibration(model: Any, tokenizer: Any, recipe: Recipe) -> Calibration:
@@ -149,11 +150,10 @@ def _text_calibration(passages: Passages, characters: int, tokenizer: Any, lengt
             passages.rows.source, f"{LEAST_SEQUENCES} sequences of {length} tokens, and it holds {len(first) // room}"
         )
     places, held = zip(*first[: HELD_OUT_SEQUENCES * room], strict=True)
-    used = Counter(places)
+    used: Counter[tuple[int, int]] = Counter(places)
 
     def draw(generator: random.Random) -> list[list[int]]:
-        # Beyond what is held out there must be room for a few passages, however long they are.
-        drawn = sorted(passages.draw(max(characters, (len(used) + 2) * passages.characters), generator))
+        drawn = sorted(passages.draw(characters, generator))
         stream = ((p.part, token) for p in drawn for token in itertools.islice(tokens(p), used[p[:2]], None))
         by_file = defaultdict(list)
         for group in batched(stream, room):

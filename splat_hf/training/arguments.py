@@ -126,7 +126,7 @@ def read_mapping(path: str) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold `name: value` pairs.")
-    names = [key.value.replace("-", "_") for key, _ in yaml.compose(text, yaml.SafeLoader).value]
+    names = [key.value.replace("-", "_") for key, _ in next(yaml.compose_all(text, yaml.SafeLoader)).value]
     if twice := [name for name in names if names.count(name) > 1]:  # YAML would keep the last
         raise ValueError(f"{path} gives {twice[0]} twice. Write a list as [a, b].")
     return values

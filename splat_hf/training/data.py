@@ -13,8 +13,14 @@ MOST_CLASSES = 100_000
 
 def recipe_rows(recipe: Recipe) -> tuple[Rows, Rows | None]:
     """The training rows, and the held-out ones if the recipe names any."""
-    columns = {"column": recipe.text_column, "pair_column": recipe.pair_column, "label_column": recipe.label_column}
-    read = partial(Rows, labelled=recipe.labelled, streaming=recipe.streaming, **columns)
+    read = partial(
+        Rows,
+        column=recipe.text_column,
+        pair_column=recipe.pair_column,
+        label_column=recipe.label_column,
+        labelled=recipe.labelled,
+        streaming=recipe.streaming,
+    )
     rows = read(recipe.data, split=recipe.split)
     if not (recipe.eval_data or recipe.eval_split):
         return rows, None

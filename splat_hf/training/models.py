@@ -69,6 +69,9 @@ def build_model(recipe: Recipe, config: Any, weights: str | None = None) -> Any:
         nn.init.zeros_(model.score.weight)
     if recipe.tune == "full":
         return model
+    for name, layer in splat_modules(model):
+        if name.endswith(".splat"):
+            layer.float()  # half precision would round their small steps away
     if recipe.tune == "lora":
         return _with_lora(model, recipe, _new_weights(report))
     if not list(splat_modules(model)):

@@ -29,8 +29,7 @@ def read(sources, family="llama", tokenizer=None, batches=32):
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
-def test_a_folder_is_drawn_from_the_whole_of_every_file(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(calibration, "LEAST_DRAWN", 50_000)  # of 600,000
+def test_a_folder_is_drawn_from_the_whole_of_every_file(tmp_path, family):
     for letter, lines in (("a", 40_000), ("b", 40_000), ("c", 50)):
         (tmp_path / f"{letter}.txt").write_text("".join(f"{letter}{line:05}.\n" for line in range(lines)))
     text = "".join(read([tmp_path], family, batches=32 if family == "llama" else 400))

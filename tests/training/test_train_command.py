@@ -134,6 +134,8 @@ def test_a_lora_trained_on_bfloat16_weights_is_saved_whole(files, tmp_path):
     saved = AutoModelForCausalLM.from_pretrained(tmp_path).get_submodule(name).weight
     update = saved - weights(files.llama)[f"{name}.weight"].bfloat16()
     assert (update - 2 * up @ down).norm() < 0.01 * update.norm()
+    gate = "model.layers.0.self_attn.splat.gate_bias"  # near 3, where bfloat16 has steps of 0.016
+    assert (weights(tmp_path)[gate] != weights(files.llama)[gate].bfloat16()).all()
 
 
 def test_a_chat_is_trained_on_the_assistants_turns_unless_told_otherwise(files, tmp_path):
