@@ -111,9 +111,3 @@ def causal_pieces(source: Rows | Iterable[Iterable[str] | Row], tokenizer: Any) 
     for piece in token_pieces(source, tokenizer):
         marked = opening * piece.starts + piece.tokens + closing * piece.ends
         yield piece._replace(tokens=marked) if piece.answers is None else piece
-
-
-def document_tokens(rows: Rows, tokenizer: Any) -> Iterator[tuple[int, bool]]:
-    """Each token of `causal_pieces`, and whether a document starts at it."""
-    for piece in causal_pieces(rows, tokenizer):
-        yield from ((token, piece.starts and not index) for index, token in enumerate(piece.tokens))

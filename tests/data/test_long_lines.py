@@ -22,7 +22,7 @@ def test_pieces_give_the_tokens_of_the_whole(tmp_path, monkeypatch, words):
     monkeypatch.setattr(tokens, "PIECE_CHARACTERS", 50)
     for name, content in (("a.txt", text), ("a.jsonl", json.dumps({"text": text}))):
         (tmp_path / name).write_text(content)
-        found = [token for token, _ in tokens.document_tokens(Rows(tmp_path / name), tokenizer)]
+        found = [token for piece in tokens.token_pieces(Rows(tmp_path / name), tokenizer) for token in piece.tokens]
         assert found == tokenizer(text).input_ids
     for tokenizer.truncation_side in ("left", "right"):
         short = tokens.clip(text, tokenizer, 40)

@@ -44,9 +44,9 @@ def test_a_packed_document_does_not_read_the_one_before_it(tmp_path, tokenizer):
 def test_a_text_file_is_one_document_however_it_is_cut(files, tokenizer, monkeypatch):
     monkeypatch.setattr(tokenising, "PIECE_CHARACTERS", 50)
     expected = tokenizer(files.text.read_text(), add_special_tokens=False).input_ids
-    tokens, starts = zip(*tokenising.document_tokens(Rows(files.text), tokenizer), strict=True)
-    assert list(tokens) == [*expected, tokenizer.eos_token_id]
-    assert sum(starts) == 1
+    pieces = list(tokenising.causal_pieces(Rows(files.text), tokenizer))
+    assert [token for piece in pieces for token in piece.tokens] == [*expected, tokenizer.eos_token_id]
+    assert sum(piece.starts for piece in pieces) == 1 < len(pieces)
     rows = [row["input_ids"] for row in examples.masked_examples(Rows(files.text), tokenizer, 16)]
     assert [token for row in rows for token in row] == expected
     assert {len(row) for row in rows[:-1]} == {16}

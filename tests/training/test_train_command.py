@@ -17,6 +17,11 @@ RECIPES = ROOT / "examples" / "recipes"
 NATIVE = '{"hidden_size": 32, "num_hidden_layers": 2}'
 
 
+def trainable(folder):
+    """A choice among tokens gives the scorers of the slots no gradient."""
+    return {name for name in weights(folder) if ".scorer." not in name}
+
+
 def test_flags_win_over_a_recipe_whose_values_are_converted(tmp_path):
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text("model: m\ndata: d\nlearning-rate: 1e-3\nmax_steps: 7\nsave_strategy: no\nmuon: yes\nseed: 1\n")
@@ -97,14 +102,14 @@ def test_the_causal_recipe_lowers_perplexity_and_saves_no_pickle(files, tmp_path
     data = {"data": files.documents, "eval_data": files.documents, "gradient_accumulation_steps": 1}
     results = run(tmp_path, RECIPES / "causal_lm.yaml", model=files.llama, **data, max_steps=12, learning_rate=1e-2)
     assert results["eval_perplexity"] < 100  # of 259 tokens
-    assert changed(files.llama, tmp_path) == weights(tmp_path).keys()
+    assert changed(files.llama, tmp_path) == trainable(tmp_path)
     assert not [*tmp_path.glob("*.bin"), *tmp_path.glob("*.pt")]
     assert AutoConfig.from_pretrained(tmp_path).use_cache
 
 
 def test_the_splat_recipe_changes_the_splat_layers_alone(files, tmp_path):
     run(tmp_path, RECIPES / "splat_only.yaml", model=files.llama, data=files.text, max_steps=3)
-    assert changed(files.llama, tmp_path) == {name for name in weights(tmp_path) if ".splat." in name} != set()
+    assert changed(files.llama, tmp_path) == {name for name in trainable(tmp_path) if ".splat." in name} != set()
 
 
 def test_the_lora_recipe_saves_a_merged_model_that_equals_its_adapter(files, tmp_path):
@@ -112,7 +117,7 @@ def test_the_lora_recipe_saves_a_merged_model_that_equals_its_adapter(files, tmp
 
     run(tmp_path, RECIPES / "lora.yaml", model=files.llama, data=files.documents, max_steps=3, learning_rate=1e-2)
     assert changed(files.llama, tmp_path) == {
-        name for name in weights(tmp_path) if ".splat." in name or "_proj" in name
+        name for name in trainable(tmp_path) if ".splat." in name or "_proj" in name
     }
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(files.llama), tmp_path / "adapter")
     tokens = torch.arange(3, 43)[None]

@@ -57,7 +57,7 @@ def test_fully_shard_halves_the_weights_and_changes_nothing(files, launched, kin
     health = two_ranks.descend(model, slice(None))
     assert sharded["units"] == model.config.num_hidden_layers
     assert sharded["held"] < 0.6 * model.num_parameters()
-    torch.testing.assert_close(sharded["weights"], dict(model.state_dict()), atol=1e-5, rtol=0)
+    torch.testing.assert_close(sharded["weights"], dict(model.named_parameters()), atol=1e-5, rtol=0)
     assert sharded["health"] == pytest.approx(health, rel=1e-3)
 
 

@@ -51,7 +51,7 @@ if __name__ == "__main__":
             "units": len(units),
             "health": health,
             "held": sum(weight.to_local().numel() for weight in model.parameters()),
-            "weights": {key: weight.full_tensor() for key, weight in model.state_dict().items()},
+            "weights": {key: weight.full_tensor() for key, weight in model.named_parameters()},
         }
     if rank == 0:
         torch.save(results, plan["results"])
