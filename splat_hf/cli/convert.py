@@ -1,7 +1,8 @@
 """`splat-hf convert`"""
 
-import argparse
 from pathlib import Path
+
+from ..flags import Parser
 
 
 def layers(text: str) -> int | list[int]:
@@ -9,7 +10,7 @@ def layers(text: str) -> int | list[int]:
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="splat-hf convert",
         description="Convert a Transformers checkpoint to splat attention. Run the same command again to resume it.",
     )
