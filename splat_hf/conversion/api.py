@@ -1,6 +1,7 @@
 """`convert`, the Python entry point."""
 
 import copy
+import inspect
 import os
 import random
 import tempfile
@@ -68,7 +69,7 @@ def convert(
 
     def host() -> PreTrainedModel:
         if isinstance(model, PreTrainedModel):
-            return copy.deepcopy(model)
+            return _copy_of(model)
         return load_host(source, config, dtype, device_map)
 
     if data is None:
@@ -88,6 +89,15 @@ def convert(
         teacher.to(PartialState().device)
     with tempfile.TemporaryDirectory() as folder, _keeping_random_state():
         return train_conversion(teacher, lambda attached: calibration, recipe, Workspace(Path(folder), {}))
+
+
+def _copy_of(model: PreTrainedModel) -> PreTrainedModel:
+    """A dispatched model has wrappers around `to` and its like, and their copies would still act on the original."""
+    copied = copy.deepcopy(model)
+    for name, value in vars(model).items():
+        if inspect.isfunction(value) and getattr(inspect.unwrap(value), "__self__", None) is model:
+            delattr(copied, name)
+    return copied
 
 
 @contextmanager

@@ -1,10 +1,13 @@
 """What stock `generate()` needs to know about splat layers."""
 
+import copy
 from typing import Any
 
 from transformers.cache_utils import Cache
 
 from .cache import carried_cache, state_layer
+
+CPU_PIECE, DEVICE_PIECE = 2048, 16384  # tokens of a prompt
 
 
 class SplatGenerationMixin:
@@ -21,6 +24,24 @@ class SplatGenerationMixin:
                 for index in self.config.splat_layers:
                     layer = state_layer(cache, index)
                     layer.record_past = bool(generation_config.is_assistant)
+
+    def _prefill(  # only: converted
+        self, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """Read a long prompt in pieces, where that gives the same result: the host's activations grow with a piece."""
+        size, host = CPU_PIECE if input_ids.is_cpu else DEVICE_PIECE, self.config.backbone_config
+        caches = list(carried_cache(model_kwargs).values())
+        if (
+            input_ids.shape[1] > size
+            and not (host is None or self.config.softmax_layers or generation_config.prefill_chunk_size)
+            and not (generation_config.output_hidden_states or generation_config.output_attentions)
+            and not any(name in model_kwargs for name in ("inputs_embeds", "token_type_ids"))
+            and "longrope" not in str(getattr(host, "rope_parameters", None))  # its angles follow the whole length
+            and any(not cache.is_compileable and not cache.get_seq_length() for cache in caches)
+        ):
+            generation_config = copy.copy(generation_config)
+            generation_config.prefill_chunk_size = size
+        return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
 
     def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
         """Left recording, the cache would keep a copy of its state for each later step."""
