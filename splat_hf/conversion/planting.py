@@ -49,7 +49,9 @@ class Planter:
         ]
 
     def __call__(self, row: list[int], number: int) -> list[int]:
-        return (list, self._with_facts, self._with_repeats)[number % 3](row) if len(row) >= FACT_EVERY else row  # type: ignore[operator]
+        if len(row) < FACT_EVERY or not number % 3:
+            return row
+        return self._with_facts(row) if number % 3 == 1 else self._with_repeats(row)
 
     def _letters(self, alphabet: str, count: int) -> str:
         return "".join(self.random.choices(alphabet, k=count))
@@ -79,7 +81,7 @@ class Planter:
         return self.tokenizer(texts, add_special_tokens=False).input_ids
 
     def _with_facts(self, row: list[int]) -> list[int]:
-        row, length, places = list(row), len(row), []
+        row, length, places = list(row), len(row), list[tuple[float, list[int]]]()
         for _ in range(length // FACT_EVERY):
             first = self.random.uniform(0.01, 0.6)
             shares = first, self.random.uniform(first + 0.2, 0.99)

@@ -54,7 +54,8 @@ class CausalAttachedAttention(AttachedAttention):
 
         def run(state: "State | None", count: int) -> "tuple[Tensor, State]":  # torch.compile would evaluate these
             part = call if count == length else call._replace(layout=call.layout.part(tokens=slice(count)))
-            tokens = _tokens(*(x if count == length else x[:, :, :count] for x in (query, key, value)), part)  # type: ignore[call-arg]
+            q, k, v = (x if count == length else x[:, :, :count] for x in (query, key, value))
+            tokens = _tokens(q, k, v, part)
             seen = 0 if cache is None else cache.seen
             if cache is not None and cache.static_length is not None:  # it counts in a tensor, so take it to be full
                 seen = max(cache.static_length % NEVER - count, 0)
@@ -109,7 +110,8 @@ class CausalAttachedAttention(AttachedAttention):
             query_codes, key_codes * (weight * writes), exact.value, log_decay=log_decay, starts=starts, state=memory
         )
         reaches = writes.repeat_interleave(query_codes.shape[1] // writes.shape[1], dim=1)
-        return Reads(*(exact.near or (None, None)), numerator, mass.unsqueeze(-1), appetite, reaches, key_codes, writes)
+        near, log_total = exact.near or (None, None)
+        return Reads(near, log_total, numerator, mass.unsqueeze(-1), appetite, reaches, key_codes, writes)
 
     def whole(
         self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, store: Store | None = None

@@ -39,8 +39,8 @@ class EncoderAttachedAttention(AttachedAttention):
         if call.angles is not None:
             angles = [layout.compact(x.expand(len(key), -1, -1).unsqueeze(1)) for x in call.angles]
             query, key = turn(query, *angles), turn(key, *angles)
-        blocks = layout.once((self.window, self.sinks), lambda: two_sided_blocks(live, self.window, self.sinks))
-        near, log_total = window_attention(query, key, value.to(key.dtype), *blocks, call.softmax)
+        keys, visible = layout.once((self.window, self.sinks), lambda: two_sided_blocks(live, self.window, self.sinks))
+        near, log_total = window_attention(query, key, value.to(key.dtype), keys, visible, call.softmax)
         # One scan each way. Subtracting the window from a sum over all tokens would lose a faint read in rounding.
         left = _read_before(query_codes, written, value, self.window)
         right = _read_before(query_codes.flip(2), written.flip(2), value.flip(2), self.window)

@@ -83,10 +83,9 @@ class Store:
         if sum(wanted) <= state["standing"].shape[1]:
             return state
         sizes, grown = self._sizes(state), {}
-        for name, blank in BLANKS.items():
+        for name in BLANKS:
             parts = zip(state[name].split(sizes, dim=1), wanted, strict=True)
-            parts = [pad(x, (0, 0) * (x.ndim - 2) + (0, size - x.shape[1]), value=blank) for x, size in parts]  # type: ignore[assignment]
-            grown[name] = torch.cat(parts, dim=1)  # type: ignore[call-overload]
+            grown[name] = torch.cat([_filled(name, x, size) for x, size in parts], dim=1)
         return state | grown | {"heads": _heads(state, wanted)}
 
     def prompt(
@@ -174,8 +173,7 @@ class Store:
             torch.where(present, standing, EMPTY).gather(1, kept),
             positions.gather(1, kept),
         )
-        blanks = zip(entries, BLANKS.values(), strict=True)
-        padded = [pad(x, (0, 0) * (x.ndim - 2) + (0, room - x.shape[1]), value=blank) for x, blank in blanks]
+        padded = [_filled(name, x, room) for name, x in zip(BLANKS, entries, strict=True)]
         return [*read, pick(plain, leaving), pick(values, leaving), *padded]
 
     def step(
@@ -193,7 +191,8 @@ class Store:
         if not self.window:
             return Exact(None, key, value, ranks >= 0 if live is None else live.unsqueeze(1).expand_as(ranks))
         positions = rank if positions is None else positions
-        query, key_row, capped = query.view(batch, heads, -1, width).transpose(1, 2), key[:, :, 0], False
+        query, key_row = query.view(batch, heads, -1, width).transpose(1, 2), key[:, :, 0]
+        cap = self.cap if self.cap is not None and seen >= self.cap and rotary is not None else NEVER
         new = {"values": value[:, :, 0], "positions": positions.int().expand(batch, heads)}
         new["standing"] = standing_of(score and score(key, value, ranks), ranks, self.sinks).squeeze(2)
 
@@ -206,9 +205,9 @@ class Store:
         evicted_key, evicted_value, turned_query = state["keys"][rows, victim], state["values"][rows, victim], query
         if rotary is not None:
             back = -state["positions"].gather(1, victim)
-            if capped := self.cap is not None and seen >= self.cap:
-                back = back * (victim_age <= self.cap)
-                self._unrotate_at_cap(state, own & (age == self.cap).unsqueeze(1), live, call)
+            if cap < NEVER:
+                back = back * (victim_age <= cap)
+                self._unrotate_at_cap(state, own & (age == cap).unsqueeze(1), live, call)
             evicted_key = turn(evicted_key, *rotary.angles(back))
             angles = call.layout.once(
                 "step", lambda: (rotary.angles(positions), rotary.query_angles(positions[:, None]))
@@ -221,10 +220,10 @@ class Store:
 
         # The heads are the queries of one read of all entries, in which each sees its own.
         age = age.scatter_(1, victim, 0).unsqueeze(1)
-        limit = min(self.reach or NEVER, self.cap if capped else NEVER)  # type: ignore[type-var]
+        limit = min(self.reach or NEVER, cap)
         read = attend(turned_query, state["keys"], state["values"], own & (age < limit), call.softmax)
-        if capped and rotary is not None:
-            far_query = turn(query, *call.layout.once("cap", lambda: rotary.query_angles(rank.new_full([1], self.cap))))  # type: ignore[arg-type]
+        if cap < NEVER and rotary is not None:
+            far_query = turn(query, *call.layout.once("cap", lambda: rotary.query_angles(rank.new_full([1], cap))))
             visible = own & ((age >= limit) & (age < (self.reach or NEVER)))
             read = merge(read, attend(far_query, state["keys"], state["values"], visible, call.softmax))
         near, log_total = (x.transpose(1, 2).reshape(batch, -1, 1, x.shape[-1]) for x in read)
@@ -239,6 +238,10 @@ class Store:
         back = -state["positions"].gather(1, entry) * (due if live is None else due & live)
         rows = torch.arange(len(entry), device=entry.device).unsqueeze(1)
         state["keys"][rows, entry] = turn(state["keys"][rows, entry], *call.rotary.angles(back))
+
+
+def _filled(name: str, entries: Tensor, size: int) -> Tensor:
+    return pad(entries, (0, 0) * (entries.ndim - 2) + (0, size - entries.shape[1]), value=BLANKS[name])
 
 
 def _heads(state: State, sizes: list[int]) -> Tensor:

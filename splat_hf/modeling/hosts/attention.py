@@ -93,7 +93,7 @@ def softmax_attention(
     fused, outputs, weights = not eager and softmax.softcap is None, [], None
     for queries, keys, visible in mask.blocks(positions, fused, whole=eager):
         q, k, v = query[:, :, queries], key[:, :, keys], value[:, :, keys]
-        visible = None if visible is None else visible.to(query.device)
+        visible = visible if visible is None else visible.to(query.device)
         if fused:
             outputs += sdpa_attention_forward(module, q, k, v, visible, softmax.dropout, softmax.scaling)[:1]
             continue

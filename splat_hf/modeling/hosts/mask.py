@@ -57,7 +57,8 @@ class LazyMask:
             yield from self.single_block
             return
         arguments = dict(self.arguments)
-        length, count, first, local = (arguments.get(n) for n in ("q_length", "kv_length", "kv_offset", "local_size"))
+        length, count, first = (arguments[name] for name in ("q_length", "kv_length", "kv_offset"))
+        local = arguments.get("local_size")
         # As in stock Transformers, a prompt may wait once for the device to learn that it needs no mask.
         may_read = length > 1 and not torch.compiler.is_compiling()
         may_read = may_read or is_free_to_read(torch.empty(0, device=arguments["device"]))

@@ -120,7 +120,10 @@ def test_whatever_is_done_to_a_cache_steps_equal_the_same_tokens_fed_at_once(see
     model = tiny_converted(choose(["llama", "gpt_neox", "gpt2"]), softmax_layers=[]).double()
     caches, text, positions, same_weights = [{}, {}], tokens(2, 0), torch.zeros(0, dtype=torch.long), True
     for turn in range(12):
-        ids, action = tokens(2, choose([2, 3, 9]), seed=turn), choose(["go", "go", "start", "swap", "copy", "cast", "edit"])
+        ids, action = (
+            tokens(2, choose([2, 3, 9]), seed=turn),
+            choose(["go", "go", "start", "swap", "copy", "cast", "edit"]),
+        )
         first = 0 if action == "start" or not turn else int(positions[-1]) + 1
         own = torch.arange(first, first + ids.shape[1])
         text, positions, results = torch.cat([text, ids], dim=1), torch.cat([positions, own]), []
@@ -204,7 +207,9 @@ def test_fp16_products_beyond_its_range_give_the_teachers_result(kernel):
 
 def test_converting_a_dispatched_model_and_casting_the_result_leaves_the_teacher_alone(tmp_path):
     tiny_host().save_pretrained(tmp_path / "host")
-    device_map = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head", "model.layers.0"], "cpu")
+    device_map = dict.fromkeys(
+        ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head", "model.layers.0"], "cpu"
+    )
     device_map |= dict.fromkeys(["model.layers.1", "model.layers.2"], "disk")
     teacher = AutoModelForCausalLM.from_pretrained(tmp_path / "host", device_map=device_map, offload_folder=tmp_path)
     model = convert(teacher, window=4, slots=2)
