@@ -4,6 +4,9 @@ Labels are drawn from the teacher's own distribution. With g their loss's gradie
 importance of query t and key j is (Σ over the group's heads of a_tj · g_t·(v_j − o_t))²: the Fisher information of
 that score. Only its sums by key and by query are kept.
 
+That alone misses a lookup of which the teacher is sure: there the gradient vanishes, though losing the key would cost
+the most. So the loss also holds each true token's margin over the others, weighted by its probability.
+
 Shapes: B rows, H key/value heads, G query heads for each, T tokens, D head width.
 """
 
@@ -15,7 +18,6 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 
 from ..modeling.attached.layer import HostCall
@@ -25,6 +27,7 @@ from .calibration import Batch
 from .teacher import bounded_activations, gradient_scale, in_mode, on_device, splat_sites
 
 BLOCK = 128
+MARGIN_WEIGHT = 0.5  # a sure token then counts as much as one at even odds, whose Fisher information is the greatest
 
 
 def measure_importance(model: Any, batches: list[Batch], seed: int) -> dict[int, list[Tensor]]:
@@ -64,9 +67,16 @@ def _drawn_loss(model: Any, batch: Batch, generator: torch.Generator) -> Tensor:
         noise = torch.randn(states.shape, generator=generator).to(states)
         return (states * noise).sum() / states.detach().square().mean().sqrt()
     logits = model(**batch, **uncached).logits.flatten(0, 1).float()
-    chance = torch.rand(len(logits), 1, generator=generator).to(logits)
-    labels = torch.searchsorted(logits.detach().softmax(dim=-1).cumsum_(dim=-1), chance)[:, 0]
-    return cross_entropy(logits, labels.clamp_max(logits.shape[1] - 1), reduction="sum")
+    true = batch["input_ids"].roll(-1, dims=1).view(-1, 1).to(logits.device)
+    chance, coin = torch.rand(2, len(logits), 1, generator=generator).to(logits)
+    slope = logits.detach().softmax(dim=-1)
+    drawn = torch.searchsorted(slope.cumsum(dim=-1), chance).clamp_max(logits.shape[1] - 1)
+    sure = slope.gather(1, true)
+    others = slope.scatter_(1, true, 0).sum(dim=-1, keepdim=True).clamp_min(1e-30)
+    # Random signs keep the two losses, and those of different tokens, from adding up before they are squared.
+    weight = MARGIN_WEIGHT * sure * (coin - 0.5).sign()
+    slope.mul_(1 + weight / others).scatter_(1, true, sure - weight).scatter_add_(1, drawn, -torch.ones_like(sure))
+    return logits.flatten() @ slope.flatten()  # its gradient is that of both losses
 
 
 def pair_sums(

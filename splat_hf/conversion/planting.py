@@ -51,7 +51,7 @@ class Planter:
     def __call__(self, row: list[int], number: int) -> list[int]:
         if len(row) < FACT_EVERY or not number % 3:
             return row
-        return self._with_facts(row) if number % 3 == 1 else self._with_repeats(row)
+        return self._with_facts(row if number % 3 == 1 else self._with_repeats(row))
 
     def _letters(self, alphabet: str, count: int) -> str:
         return "".join(self.random.choices(alphabet, k=count))
@@ -97,5 +97,5 @@ class Planter:
             size = self.random.randint(12, 32)
             start = self.random.randrange(1, place - size)
             row[place : place + size] = row[start : start + size]
-            place += size + self.random.randint(0, 60)
+            place += size + self.random.randint(0, 160)
         return row
