@@ -27,7 +27,7 @@ from .calibration import Batch
 from .teacher import bounded_activations, gradient_scale, in_mode, on_device, splat_sites
 
 BLOCK = 128
-MARGIN_WEIGHT = 0.5  # a sure token then counts as much as one at even odds, whose Fisher information is the greatest
+MARGIN_WEIGHT = 1.0  # a sure token then counts a few times as much as one at even odds
 
 
 def measure_importance(model: Any, batches: list[Batch], seed: int) -> dict[int, list[Tensor]]:

@@ -34,7 +34,7 @@ FORMS = (
     ("SELECT * FROM {owner} WHERE {thing} = '{value}';", "DELETE FROM {owner} WHERE {thing} = '{value}';"),
     ("{Owner} was given {thing} number {value} that day.", "{Owner}, whose {thing} number was {value}, left."),
 )
-FACT_EVERY = 128  # tokens
+FACT_EVERY = 100  # tokens
 
 
 class Planter:
