@@ -11,6 +11,7 @@ from .native import NativeOptions
 from .shipping import ENTRY, ShipsCode, write_code
 
 FORMAT_VERSION = 2
+MOST_LABELS = 2**22
 _TASKS = ("CausalLM", "MaskedLM", "SequenceClassification", "TokenClassification", "QuestionAnswering")
 AUTO_CLASSES = {"AutoModel": "SplatModel"} | {
     f"AutoModelFor{task}": f"SplatFor{task}" for task in (*_TASKS, "ImageClassification")
@@ -141,6 +142,12 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
             setattr(backbone, name, value)
         if not forwarded:
             super().__setattr__(name, value)
+
+    @PreTrainedConfig.num_labels.setter
+    def num_labels(self, count: int) -> None:
+        if count > MOST_LABELS:
+            raise ValueError(f"`num_labels` is {count}. Use at most {MOST_LABELS:,}.")
+        PreTrainedConfig.num_labels.fset(self, count)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PreTrainedConfig) and self.to_dict() == other.to_dict()

@@ -16,6 +16,7 @@ from ..evaluation.loading import checked_length, load_config, load_tokenizer
 from ..evaluation.tables import finite
 from ..export.card import write_card
 from ..export.hub import UPLOADED_ID, escape, public, table
+from ..export.upload import upload_checkpoint
 from .arguments import Recipe, parse_arguments
 from .callbacks import HealthCallback
 from .checkpoints import checkpoints, is_complete, latest_checkpoint
@@ -204,18 +205,11 @@ def _publish(
         text = readme.read_text(encoding="utf-8")
         readme.write_text(text.replace(UPLOADED_ID, repo_id or UPLOADED_ID), encoding="utf-8")
         names = [file.name for file in Path(staging).iterdir()]
-        patterns = [f"{name}/*" if Path(staging, name).is_dir() else name for name in names]
         for name in names:
             if (folder / name).is_dir():
                 shutil.rmtree(folder / name)
             Path(staging, name).replace(folder / name)
     print(f"Saved the model to {folder}")
     if repo_id:
-        hub.upload_folder(
-            repo_id=repo_id,
-            folder_path=folder,
-            allow_patterns=patterns,
-            revision=trainer.args.hub_revision,
-            commit_message="Upload the trained model",
-        )
+        upload_checkpoint(hub, folder, names, repo_id, trainer.args.hub_revision)
         print(f"Uploaded it as {repo_id}")

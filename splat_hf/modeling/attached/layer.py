@@ -120,8 +120,12 @@ class AttachedAttention(nn.Module):
         if rotary is not None and (self.address_turn or self.address_gain != 1):
             cos, sin = rotary.angles(rotary.frequencies.new_tensor([0, -self.address_turn]))
             query, key = (turn(x, *(self.address_gain * y[i] for y in (cos, sin))) for i, x in enumerate((query, key)))
-        query_codes, appetite = self.address(query.unflatten(1, (key.shape[1], -1)), QUERIES)
-        key_codes, strength = self.address(key.unsqueeze(2), KEYS)
+        query, key = query.unflatten(1, (key.shape[1], -1)), key.unsqueeze(2)
+        if key.shape[3] == 1:  # a step costs by its calls, and a prompt by its copies
+            both = self.address(torch.cat([query, key], dim=2), slice(None))
+            (query_codes, key_codes), (appetite, strength) = (x.split([query.shape[2], 1], dim=2) for x in both)
+        else:
+            (query_codes, appetite), (key_codes, strength) = self.address(query, QUERIES), self.address(key, KEYS)
         weight = (torch.tanh(strength[:, :, 0] / WRITE_RANGE) * WRITE_RANGE).exp()
         return query_codes.flatten(1, 2), appetite.flatten(1, 2), key_codes.squeeze(2), weight
 

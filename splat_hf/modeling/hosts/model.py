@@ -81,8 +81,10 @@ class AttachedModelMixin:
     def initialize_weights(self: Any) -> None:
         # The host's initialiser skips modules that it does not know. Parameters that were loaded are left alone.
         for module in self.modules():
-            if isinstance(module, AttachedAttention) and not getattr(module, "_is_hf_initialized", False):
-                module.reset_parameters()
+            if isinstance(module, AttachedAttention):
+                tensors = (*module.parameters(), *module.buffers())
+                if not any(all(getattr(x, "_is_hf_initialized", False) for x in xs) for xs in ([module], tensors)):
+                    module.reset_parameters()
         super().initialize_weights()  # type: ignore[misc]
 
     @classmethod

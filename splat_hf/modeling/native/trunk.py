@@ -111,12 +111,12 @@ class NeighbourShift(nn.Module):
 
 def _attention(options: NativeOptions, index: int) -> nn.Module:
     kind, width = options.layer_types[index], options.hidden_size
-    if kind == "linear_attention" and options.is_causal:
+    if kind == "linear_attention" and options.is_causal:  # only: decoder
         return CausalSplatAttention(width, layer_index=index, **options.splat_keywords(index))
-    if kind == "linear_attention":
+    if kind == "linear_attention":  # only: encoder
         return SplatAttention(width, **options.splat_keywords(index))
     shared = {"rope_theta": options.rope_theta, "layer_index": index}
-    if index in (options.deltaformer_layers or ()):
+    if index in (options.deltaformer_layers or ()):  # only: decoder
         return DeltaFormerAttention(width, options.num_attention_heads, **shared)
     return SoftmaxAttention(width, options.num_attention_heads, is_causal=options.is_causal, **shared)
 
@@ -127,7 +127,7 @@ class NativeLayer(GradientCheckpointingLayer):
         self.attention_norm = nn.RMSNorm(options.hidden_size, eps=options.rms_norm_eps)
         self.self_attn = _attention(options, index)
         self.feed_forward_norm = nn.RMSNorm(options.hidden_size, eps=options.rms_norm_eps)
-        shifts = options.token_shift and isinstance(self.self_attn, SplatAttention)
+        shifts = options.token_shift and not options.is_causal and options.layer_types[index] == "linear_attention"
         self.neighbours = NeighbourShift(options.hidden_size) if shifts else None
         self.mlp = DenseFeedForward(options) if options.feed_forward == "dense" else AnchoredFeedForward(options)
         self.dropout = nn.Dropout(options.hidden_dropout)
