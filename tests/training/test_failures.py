@@ -70,11 +70,10 @@ def test_a_write_that_does_not_fit_is_named(files, tmp_path, capsys, name, size,
 @pytest.mark.parametrize(
     "argv",
     [
-        "convert m out --window 4 --window 8",
-        "eval m --data d --seed 1 --seed 2",
-        "inspect m --length 8 --length 9",
-        "study causal --steps 1 --steps 2",
+        "convert m out --column a --column b",
+        "eval m --data d --split a --split b",
+        "inspect m --tokenizer a --tokenizer b",
     ],
 )
-def test_a_second_value_for_a_flag_is_refused(argv, capsys):
+def test_a_second_name_for_one_input_is_refused(argv, capsys):
     assert "is given twice" in last_line(argv.split(), capsys)

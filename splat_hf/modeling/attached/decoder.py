@@ -7,6 +7,7 @@ which it writes to the memory and then reads with the rest.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -62,21 +63,24 @@ class CausalAttachedAttention(AttachedAttention):
             state = self._fitting(state, tokens.value)
             if count == 1 and seen and not torch.is_grad_enabled():
                 state = self.store.with_room(state, seen + 1)
-                spans = iter([(tokens, self.store.step(tokens, state, seen, self.scorer, part), seen + 1)])
-            else:
-                spans = self.exact_spans(tokens, state, seen, part)
-            outputs = []
-            for span, exact, total in spans:
-                # Parameters that take no part would stall distributed training.
-                if exact.near is not None and total <= min(self.store.capacities) and not torch.is_grad_enabled():
-                    outputs.append(exact.near[0].transpose(1, 2))
-                else:
-                    outputs.append(self.mix(self.reads(span, exact, state, part), value.dtype).transpose(1, 2))
+                # Calls are most of a step's time, and `no_grad` still keeps the books of every view.
+                with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode():
+                    exact = self.store.step(tokens, state, seen, self.scorer, part)
+                    output = self._output(tokens, exact, seen + 1, state, part)
+                return part.layout.restore(output), state
             # Joined as [B, T, Hq, D], which is the layout that the host wants back.
-            output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
-            return part.layout.restore(output.transpose(1, 2)), state
+            outputs = [
+                self._output(*span, state, part).transpose(1, 2) for span in self._spans(tokens, state, seen, part)
+            ]
+            return part.layout.restore(torch.cat(outputs, dim=1).transpose(1, 2)), state
 
         return run(None, length)[0] if cache is None else cache.advance(run, length)
+
+    def _output(self, tokens: Tokens, exact: Exact, most: int, state: State, call: HostCall) -> Tensor:
+        # Nothing is evicted while `most` tokens fit. But parameters that take no part would stall distributed training.
+        if exact.near is not None and most <= min(self.store.capacities) and not torch.is_grad_enabled():
+            return exact.near[0]
+        return self.mix(self.reads(tokens, exact, state, call), tokens.value.dtype)
 
     def _fitting(self, state: State | None, value: Tensor) -> State:
         """A new dict with the state, or an empty one, in the dtype that the model has now."""
@@ -86,9 +90,7 @@ class CausalAttachedAttention(AttachedAttention):
         dtypes = {"keys": value.dtype, "values": value.dtype, "memory": state_dtype(value)}
         return state | {name: state[name].to(dtype) for name, dtype in dtypes.items() if state[name].dtype != dtype}
 
-    def exact_spans(
-        self, tokens: Tokens, state: State, seen: int, call: HostCall
-    ) -> Iterator[tuple[Tokens, Exact, int]]:
+    def _spans(self, tokens: Tokens, state: State, seen: int, call: HostCall) -> Iterator[tuple[Tokens, Exact, int]]:
         """Each span, its exact read, and the most tokens that a document can have by its end. Updates the dict."""
         size = CPU_SPAN if tokens.key.is_cpu and not torch.compiler.is_compiling() else DEVICE_SPAN
         for index, vectors in enumerate(zip(*(x.split(size, dim=2) for x in tokens[:3]), strict=True)):
@@ -105,7 +107,7 @@ class CausalAttachedAttention(AttachedAttention):
         # The memory fades at least as fast as the host's own sight ends.
         log_decay = (-1 / (self.store.reach or torch.inf) - self.log_rate.to(memory.dtype).exp()) * exact.writes
         starts = None if tokens.starts is None else tokens.starts.expand(len(memory), -1)
-        scan = causal_scan if writes.shape[2] > 1 else _scan_one
+        scan = causal_scan if writes.shape[2] > 1 or torch.is_grad_enabled() else _scan_one
         numerator, mass, state["memory"] = scan(
             query_codes, key_codes * (weight * writes), exact.value, log_decay=log_decay, starts=starts, state=memory
         )
@@ -144,9 +146,9 @@ def _tokens(query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tokens
 def _scan_one(
     query: Tensor, key: Tensor, value: Tensor, *, log_decay: Tensor, starts: Tensor | None, state: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The step form of `causal_scan`."""
+    """The step form of `causal_scan`, in place."""
     decay = log_decay.exp() if starts is None else log_decay.exp() * ~starts.unsqueeze(1)
-    state = torch.addcmul(state * decay.unsqueeze(-1), key.mT, pad(value, (0, 1), value=1.0).to(state.dtype))
+    state.mul_(decay.unsqueeze(-1)).addcmul_(key.mT, pad(value, (0, 1), value=1.0))
     with no_autocast(state):
         read = (query.to(state.dtype).reshape(*key.shape[:2], -1, key.shape[-1]) @ state).view(*query.shape[:3], -1)
     return read[..., :-1], read[..., -1], state

@@ -182,11 +182,10 @@ class Store:
         """`prompt` for one token, on a state with room for it, which it changes in place."""
         query, key, value, live, starts, positions = tokens
         (batch, heads, _, width), rotary, standing = key.shape, call.rotary, state["standing"]
-        rank = state["count"].unsqueeze(1)
+        rank = state["count"].unsqueeze(1) * (1 if starts is None else ~starts)
         if starts is not None:
-            rank = rank * ~starts
             standing.masked_fill_(starts, EMPTY)
-        state["count"] = (rank + (1 if live is None else live)).squeeze(1)
+        state["count"].copy_((rank + (1 if live is None else live)).squeeze(1))
         ranks = rank.unsqueeze(1).expand(-1, heads, -1)
         if not self.window:
             return Exact(None, key, value, ranks >= 0 if live is None else live.unsqueeze(1).expand_as(ranks))
