@@ -27,7 +27,7 @@ class AttachedOptions:
         max_distance: a key further back is scored as if it stood there. None: half the host's length.
         calibrated: whether the layers were fitted to the host. If not, their gates start shut.
         untrained: whether those gates were still shut when the model was made or last saved.
-        address_turn, address_gain: keys are addressed as seen from this far on, and rotated features at this scale.
+        turned_keys, address_gain: address a key as seen from a window further on, and rotated features at this scale.
     """
 
     window: int = 64
@@ -39,7 +39,7 @@ class AttachedOptions:
     max_distance: int | None = None
     calibrated: bool = False
     untrained: bool = True
-    address_turn: int = 0
+    turned_keys: bool = False
     address_gain: float = 1.0
 
     def __post_init__(self) -> None:
@@ -98,12 +98,12 @@ def with_defaults(given: dict[str, Any], host: PreTrainedConfig, format_version:
         # Its frames were fitted to keys turned back by the query that evicts them, with the rotary's scale left on.
         # Recording that leaves every weight as it is, so its adapters and Trainer checkpoints still fit.
         rope = getattr(host, "rope_parameters", None) or {}
-        layer = {"layer_type": "full_attention"} if "full_attention" in rope else {}
-        kind = rope.get("full_attention", rope).get("rope_type", "default")
+        sort = host.layer_types[convertible_layers(host)[0]] if rope and "rope_type" not in rope else None
+        kind, layer = rope.get(sort, rope).get("rope_type", "default"), {"layer_type": sort} if sort else {}
         gain = 1.0 if kind == "default" else ROPE_INIT_FUNCTIONS[kind](host, **layer)[1] ** 2
         fitted = {"calibrated": True, "untrained": False, "address_gain": gain}
         if rope and is_decoder(host):
-            fitted |= {"address_turn": given.get("window", 64), "max_distance": host.max_position_embeddings - 1}
+            fitted |= {"turned_keys": True, "max_distance": host.max_position_embeddings - 1}
         return fitted | given
     if not is_decoder(host):
         return given

@@ -28,6 +28,7 @@ Item = TypeVar("Item")
 
 HELD_OUT_SEQUENCES = 4
 LEAST_SEQUENCES = HELD_OUT_SEQUENCES + 2
+SHORT_LENGTH = 1024  # for data that does not hold enough sequences of the default length
 SHUFFLED = 256  # batches or images held in memory for shuffling
 # In characters: a passage for each token of a sequence, and one draw of passages for each token of the budget.
 PASSAGE, DRAW = 32, 8
@@ -121,8 +122,12 @@ def _shuffled_forever(items: Callable[[], Iterable[Item]], size: int, generator:
             yield from group
 
 
+class _TooShort(ValueError):
+    pass
+
+
 def _too_short(name: str, needed: str) -> ValueError:
-    return ValueError(f"{name} is too short: conversion needs at least {needed}. Give more data, or a smaller length.")
+    return _TooShort(f"{name} is too short: conversion needs at least {needed}. Give more data, or a smaller length.")
 
 
 def _text_calibration(passages: Passages, characters: int, tokenizer: Any, length: int) -> Calibration:

@@ -45,6 +45,7 @@ def convert_checkpoint(
     settings["processes"] = state.num_processes
     preprocessor = load_preprocessor(source, config)
     calibration = open_calibration(data, preprocessor, config, recipe) if data else None
+    settings["length"] = calibration.length if calibration else settings["length"]
     workspace = Workspace(output, settings | (input_versions(source, data, output) if state.is_main_process else {}))
 
     with workspace.claimed() if state.is_main_process else nullcontext() as results:

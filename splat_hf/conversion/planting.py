@@ -42,7 +42,10 @@ class Planter:
 
     def __init__(self, tokenizer: Any, generator: random.Random) -> None:
         self.tokenizer, self.random = tokenizer, generator
-        pieces = tokenizer.batch_decode([[token] for token in range(min(len(tokenizer), 30_000))])
+        # Decoded after another token, since some tokenizers drop the space that opens a text.
+        first = tokenizer("a", add_special_tokens=False).input_ids
+        pairs = tokenizer.batch_decode([[*first, token] for token in range(min(len(tokenizer), 30_000))])
+        pieces = [pair.lstrip()[1:] for pair in pairs]
         words = sorted({word[1:] for word in pieces if word[:1] == " " and word[1:].isalpha() and len(word) > 5})
         self.words = [word for word in words if word.isascii()] or [
             self._letters(string.ascii_lowercase, 5) for _ in range(99)

@@ -68,7 +68,7 @@ def draw_report(report: dict[str, Any], path: Path) -> None:
     layers.plot(report["softmax_layers"], [0] * len(report["softmax_layers"]), "C0^", clip_on=False)
     layers.set_xlabel("layer (▲ keeps softmax)" if report["softmax_layers"] else "layer")
     layers.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    figure.legend(loc="outside upper center", ncols=len(report["rows"]), frameon=False)
+    quality.legend(frameon=False)
     figure.savefig(path, dpi=110)
 
 

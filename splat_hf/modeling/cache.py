@@ -47,11 +47,11 @@ class SplatCacheLayer(CacheLayerMixin):
         self.history: list[tuple[State | None, Run, int]] = []
         self.is_initialized = False
 
-    def advance(self, run: Run, length: int) -> Tensor:
+    def advance(self, run: Run, length: int, replay: Run | None = None) -> Tensor:
         """Take `length` new tokens. `run(state, count)` processes the first `count` and may change `state` in place."""
         if self.record_past:
             before = self.state and {name: tensor.clone() for name, tensor in self.state.items()}
-            self.history.append((before, run, length))
+            self.history.append((before, replay or run, length))
         elif self.history:
             self.history.clear()
         output, state = run(self._writable_state(), length)

@@ -36,6 +36,7 @@ class SplatGenerationMixin:
             and not (host is None or self.config.softmax_layers or generation_config.prefill_chunk_size)
             and not (generation_config.output_hidden_states or generation_config.output_attentions)
             and not any(name in model_kwargs for name in ("inputs_embeds", "token_type_ids"))
+            and "prepare_inputs_for_generation" not in vars(self)  # peft's adds its prompt to the first call only
             and "longrope" not in str(getattr(host, "rope_parameters", None))  # its angles follow the whole length
             and any(not cache.is_compileable and not cache.get_seq_length() for cache in caches)
         ):

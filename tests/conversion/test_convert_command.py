@@ -278,3 +278,8 @@ def test_bad_input_gets_one_line_before_any_weights_load(files, model, output, o
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert not (files / "out").exists()
+
+
+def test_data_too_short_for_the_default_length_is_read_in_shorter_sequences(files):
+    host = tiny_host(max_position_embeddings=4096).config
+    assert open_calibration([str(files / "text.txt")], tiny_tokenizer(), host, Recipe()).length == 1024

@@ -50,31 +50,37 @@ class CausalAttachedAttention(AttachedAttention):
         if self.scorer is not None:
             self.scorer.reset_parameters()
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
-        length, cache = query.shape[2], call.cache
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, replay: Any = None) -> Any:
+        """A cache that is cropped calls again with `replay`, so that offloaded weights are loaded for it as well."""
+        inputs, cache = (query, key, value, call), call.cache
+        if cache is None or replay is not None:
+            result = self._run(*inputs, *(replay or (None, query.shape[2])))
+            return result if replay else result[0]
+        return cache.advance(lambda *step: self._run(*inputs, *step), query.shape[2], lambda *step: self(*inputs, step))
 
-        def run(state: "State | None", count: int) -> "tuple[Tensor, State]":  # torch.compile would evaluate these
-            part = call if count == length else call._replace(layout=call.layout.part(tokens=slice(count)))
-            q, k, v = (x if count == length else x[:, :, :count] for x in (query, key, value))
-            tokens = _tokens(q, k, v, part)
-            seen = 0 if cache is None else cache.seen
-            if cache is not None and cache.static_length is not None:  # it counts in a tensor, so take it to be full
-                seen = max(cache.static_length % NEVER - count, 0)
-            state = self._fitting(state, tokens.value)
-            if count == 1 and seen and not torch.is_grad_enabled():
-                state = self.store.with_room(state, seen + 1)
-                # Calls are most of a step's time, and `no_grad` still keeps the books of every view.
-                with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode():
-                    exact = self.store.step(tokens, state, seen, self.scorer, part)
-                    output = self._output(tokens, exact, seen + 1, state, part)
-                return part.layout.restore(output), state
-            # Joined as [B, T, Hq, D], which is the layout that the host wants back.
-            outputs = [
-                self._output(*span, state, part).transpose(1, 2) for span in self._spans(tokens, state, seen, part)
-            ]
-            return part.layout.restore(torch.cat(outputs, dim=1).transpose(1, 2)), state
-
-        return run(None, length)[0] if cache is None else cache.advance(run, length)
+    def _run(
+        self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, state: State | None, count: int
+    ) -> tuple[Tensor, State]:
+        """Take the first `count` tokens."""
+        if count < query.shape[2]:
+            query, key, value = (x[:, :, :count] for x in (query, key, value))
+            call = call._replace(layout=call.layout.part(tokens=slice(count)))
+        tokens, cache = _tokens(query, key, value, call), call.cache
+        state, seen = self._fitting(state, tokens.value), 0 if cache is None else cache.seen
+        if cache is not None and cache.static_length is not None:  # it counts in a tensor, so take it to be full
+            seen = max(cache.static_length % NEVER - count, 0)
+        elif not torch.compiler.is_compiling():
+            self.store.check(state, seen)
+        if count == 1 and seen and not torch.is_grad_enabled():
+            state = self.store.with_room(state, seen + 1)
+            # Calls are most of a step's time, and `no_grad` still keeps the books of every view.
+            with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode():
+                exact = self.store.step(tokens, state, seen, self.scorer, call)
+                output = self._output(tokens, exact, seen + 1, state, call)
+            return call.layout.restore(output), state
+        # Joined as [B, T, Hq, D], which is the layout that the host wants back.
+        outputs = [self._output(*span, state, call).transpose(1, 2) for span in self._spans(tokens, state, seen, call)]
+        return call.layout.restore(torch.cat(outputs, dim=1).transpose(1, 2)), state
 
     def _output(self, tokens: Tokens, exact: Exact, most: int, state: State, call: HostCall) -> Tensor:
         # Nothing is evicted while `most` tokens fit. But parameters that take no part would stall distributed training.

@@ -65,7 +65,7 @@ class AttachedAttention(nn.Module):
     def __init__(self, query_heads: int, key_heads: int, head_dim: int, options: AttachedOptions) -> None:
         super().__init__()
         self.window, self.sinks, self.num_anchors = options.window, options.sinks, options.num_anchors
-        self.address_turn, self.address_gain = options.address_turn, options.address_gain
+        self.address_turn, self.address_gain = options.window * options.turned_keys, options.address_gain
         frames = (key_heads, query_heads // key_heads + 1)
         self.center = nn.Parameter(torch.empty(*frames, 1, head_dim))
         self.frame = nn.Parameter(torch.empty(*frames, head_dim, head_dim))

@@ -62,11 +62,13 @@ class Store:
     def _sizes(self, state: State) -> list[int]:
         """Each head's entries: its capacity, or the room that all heads with a greater one have in common."""
         left, ascending = state["standing"].shape[1], sorted(self.capacities)
-        for index, capacity in enumerate(ascending):
-            if left <= capacity * (len(ascending) - index):
-                return [min(size, left // (len(ascending) - index)) for size in self.capacities]
-            left -= capacity
-        raise ValueError("This cache was filled by a model with more slots. Start from an empty cache.")
+        while left > ascending[0] * len(ascending):
+            left -= ascending.pop(0)
+        return [min(size, left // len(ascending)) for size in self.capacities]
+
+    def check(self, state: State, seen: int) -> None:
+        if state["standing"].shape[1] != sum(self._room(seen)):
+            raise ValueError("This cache was filled with another window or other slots. Start from an empty cache.")
 
     def empty(self, value: Tensor) -> State:
         numbers = {"standing": torch.long, "positions": torch.int32, "heads": torch.int16}
@@ -113,7 +115,7 @@ class Store:
             held = {name: x.unflatten(1, (number, size)).flatten(0, 1) for name, x in held.items()}
             *rows, held["count"] = (x.repeat_interleave(number, dim=0) for x in (live, starts, positions, count))
             vectors = (x[:, own].flatten(0, 1) for x in tokens[:3])
-            limits = capacity, max(rooms[first], size), seen
+            limits = capacity, rooms[first], seen
             results = self._heads_prompt(Tokens(*vectors, *rows), standing[:, own].flatten(0, 1), held, *limits, call)
             parts.append([x if x is None else x.unflatten(0, (batch, number)) for x in results])
             offset += number * size
@@ -122,7 +124,7 @@ class Store:
         writes = torch.stack([live & (rank >= capacity) for capacity in self.capacities], dim=1)
         exact = Exact(near, torch.cat(columns[2], dim=1), torch.cat(columns[3], dim=1), writes)  # type: ignore[arg-type]
         kept = {name: torch.cat([x.flatten(1, 2) for x in xs], 1) for name, xs in zip(BLANKS, columns[4:], strict=True)}
-        kept["heads"] = _heads(state, [max(pair) for pair in zip(rooms, sizes, strict=True)])
+        kept["heads"] = _heads(state, rooms)
         return exact, state | kept | {"count": rank[:, -1] + 1 - (~live).sum(dim=1)}
 
     def _heads_prompt(

@@ -13,6 +13,7 @@ from ..attached.encoder import EncoderAttachedAttention
 from ..attached.layer import AttachedAttention
 from .attention import IMPLEMENTATION, divert
 from .families import position_limit
+from .feed_forward import feed_in_pieces
 from .sites import attention_modules, find_sites
 
 
@@ -38,6 +39,7 @@ class AttachedModelMixin:
             module.splat_site = site
             module.register_forward_pre_hook(divert, with_kwargs=True)
         self.build_layers()
+        feed_in_pieces(self)
         models = [module for module in self.modules() if isinstance(module, PreTrainedModel)]
         for inner in models[1:]:
             inner.save_pretrained = refuse_to_save_trunk
@@ -74,8 +76,10 @@ class AttachedModelMixin:
                 f"The config's `{changed[0]}` was changed after the model was built, which has no effect on it. "
                 "Set it back, save, and pass the new value to from_pretrained."
             )
-        gates = [x for name, x in self.named_parameters() if name.endswith(".opening") and not x.is_meta]
-        if any(getattr(x, "to_local", x.detach)().any() for x in gates):
+        zeros = [
+            x for name, x in self.named_parameters() if name.endswith((".opening", ".value_map")) and not x.is_meta
+        ]
+        if any(getattr(x, "to_local", x.detach)().any() for x in zeros):
             self.config.untrained = False
 
     def initialize_weights(self: Any) -> None:

@@ -26,7 +26,7 @@ class Site:
 
     def rotary(self, like: Tensor) -> Rotary:
         """Read at each call, since some hosts change their frequencies with the input's length."""
-        prefix = "" if hasattr(self.embedding, "inv_freq") else "full_attention_"
+        prefix = "" if hasattr(self.embedding, "inv_freq") else f"{self.embedding.config.layer_types[self.layer]}_"
         # Dynamic scaling stretches the angles for distances that the cap never lets occur.
         original = "original_" if getattr(self.embedding, "rope_type", None) == "dynamic" else ""
         frequencies = getattr(self.embedding, f"{prefix}{original}inv_freq")

@@ -58,7 +58,11 @@ def random_case(kind, seed):
     choose, causal = random.Random(seed).choice, kind is CausalAttachedAttention
     window = [0, 1, 3, 8, 20, 33][seed % 6]
     sight = {"reach": window + 9 if seed % 5 == 3 else None, "cap": choose([None, window + 1, window + 7])}
-    options = {"calibrated": seed % 7 != 5, "address_turn": choose([0, 0, 5]), "address_gain": choose([1.0, 1.3])}
+    options = {
+        "calibrated": seed % 7 != 5,
+        "turned_keys": choose([False, False, True]),
+        "address_gain": choose([1.0, 1.3]),
+    }
     options |= {"slot_shares": None} if seed % 8 == 2 else {}
     slots = choose([(0, 0), (0, 7), (5, 5), (21, 2), (3, 200)])
     layer = make_layer(kind, window, choose([0, 1, 3]) if window else 0, slots=slots, sight=sight, **options)

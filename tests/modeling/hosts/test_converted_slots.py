@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from tiny import PAD, tiny_converted, tiny_host, tokens
 from torch.overrides import TorchFunctionMode
@@ -15,9 +16,10 @@ from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, DataCollatorWithFlattening, DynamicCache
 
 from splat_hf import SplatConfig, convert
+from splat_hf.conversion.report_display import layer_summary
 from splat_hf.modeling import generation
 from splat_hf.modeling.cache import cache_bytes, carried_cache
-from splat_hf.modeling.hosts import mask
+from splat_hf.modeling.hosts import feed_forward, mask
 
 close = functools.partial(assert_close, atol=1e-4, rtol=1e-4)
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
@@ -249,3 +251,54 @@ def test_generate_reads_a_long_prompt_in_pieces_with_the_same_result(family, mon
     monkeypatch.setattr(generation, "CPU_PIECE", 16)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
     assert torch.equal(model.generate(**inputs, **GREEDY), whole) and max(lengths) == 16
+
+
+def test_prompt_tuning_reads_all_of_a_long_prompt(monkeypatch):
+    sizes = {"num_virtual_tokens": 4, "token_dim": 32, "num_layers": 3, "num_attention_heads": 4}
+    model = get_peft_model(tiny_converted(softmax_layers=[]), PromptTuningConfig(task_type="CAUSAL_LM", **sizes))
+    inputs = {"input_ids": tokens(1, 50), "attention_mask": torch.ones(1, 50), "output_logits": True}
+    whole = model.generate(**inputs, return_dict_in_generate=True, **GREEDY).logits
+    monkeypatch.setattr(generation, "CPU_PIECE", 16)
+    close(model.generate(**inputs, return_dict_in_generate=True, **GREEDY).logits, whole)
+
+
+def test_the_feed_forward_takes_a_long_input_in_pieces_and_its_hooks_see_the_whole(monkeypatch):
+    model, inner, outer = tiny_converted(), [], []
+    whole, mlp = model(tokens(2, 50)).logits, model.model.layers[0].mlp
+    monkeypatch.setattr(feed_forward, "PIECE_TOKENS", 16)
+    for module, lengths in ((mlp.up_proj, inner), (mlp, outer)):
+        module.register_forward_pre_hook(lambda _, args, lengths=lengths: lengths.append(args[0].shape[1]))
+    close(model(tokens(2, 50)).logits, whole)
+    assert (inner, outer) == ([16, 16, 16, 2], [50])
+
+
+def test_prompt_lookup_works_on_an_offloaded_model(tmp_path):
+    tiny_converted().save_pretrained(tmp_path)
+    device_map = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    options = {"device_map": device_map | {"model.layers": "disk"}, "offload_folder": tmp_path / "offload"}
+    model, ids = AutoModelForCausalLM.from_pretrained(tmp_path, **options), torch.arange(PAD).flip(0)[None]
+    assert torch.equal(
+        model.generate(ids, prompt_lookup_num_tokens=4, **GREEDY), tiny_converted().generate(ids, **GREEDY)
+    )
+
+
+def test_a_host_whose_layers_all_slide_far_uses_their_rotary():
+    host = tiny_host("gemma3_text", sliding_window=1024, layer_types=["sliding_attention"] * 3)
+    close(convert(host)(tokens(1, 40)).logits, host(tokens(1, 40)).logits)
+
+
+def test_a_wide_window_takes_only_the_room_that_its_tokens_need():
+    assert size_after(convert(tiny_host(), window=1024), 5) == size_after(convert(tiny_host(), window=64), 5)
+
+
+@pytest.mark.parametrize("slots", [1, 9])
+def test_a_cache_of_another_budget_is_refused(slots):
+    cache = carried_cache(tiny_converted()(tokens(1, 60), use_cache=True))
+    with pytest.raises(ValueError, match="other slots"):
+        tiny_converted(slots=slots)(tokens(1, 1), **cache)
+
+
+def test_a_count_of_softmax_layers_is_told_apart_from_an_index():
+    with pytest.raises(ValueError, match=r"a count of 3 layers.*`3,`"):
+        convert(tiny_host(), softmax_layers=3)
+    assert "by index: [0]" in layer_summary({"softmax_layers": [0], "slots": {}, "shares": {}})
