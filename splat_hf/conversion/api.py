@@ -95,7 +95,7 @@ def _copy_of(model: PreTrainedModel) -> PreTrainedModel:
     """A dispatched model has wrappers around `to` and its like, and their copies would still act on the original."""
     copied = copy.deepcopy(model)
     for name, value in vars(model).items():
-        if inspect.isfunction(value) and getattr(inspect.unwrap(value), "__self__", None) is model:
+        if inspect.isfunction(value) and getattr(getattr(value, "__wrapped__", None), "__self__", None) is model:
             delattr(copied, name)
     return copied
 

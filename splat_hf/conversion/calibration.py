@@ -63,7 +63,13 @@ def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrained
     wanted = DRAW * recipe.budget(host)
     passages = Passages(rows, PASSAGE * length, max(wanted, LEAST_STREAMED))
     build = _encoder_calibration if family_of(host).kind == "encoder" else _text_calibration
-    return build(passages, max(min(wanted, MOST_DRAWN), LEAST_PASSAGES * passages.characters), preprocessor, length)
+    try:
+        return build(passages, max(min(wanted, MOST_DRAWN), LEAST_PASSAGES * passages.characters), preprocessor, length)
+    except _TooShort:
+        shorter = max(SHORT_LENGTH, 4 * recipe.window)
+        if recipe.length is not None or length <= shorter:
+            raise
+        return open_calibration(sources, preprocessor, host, replace(recipe, length=shorter))
 
 
 def sample_calibration(model: Any, tokenizer: Any, recipe: Recipe) -> Calibration:
