@@ -22,7 +22,7 @@ PAGES = dict(sorted(PAGES.items()))
 WITH_EXAMPLES = sorted(
     ".".join(file.relative_to(ROOT).with_suffix("").parts)
     for file in ROOT.glob("splat_hf/**/*.py")
-    if ">>> " in file.read_text("utf-8")
+    if re.search(r"^ *>>> ", file.read_text("utf-8"), re.MULTILINE)
 )
 
 

@@ -192,7 +192,7 @@ class Store:
         if not self.window:
             return Exact(None, key, value, ranks >= 0 if live is None else live.unsqueeze(1).expand_as(ranks))
         positions = rank if positions is None else positions
-        query, key_row = query.view(batch, heads, -1, width).transpose(1, 2), key[:, :, 0]
+        query, key_row = query.view(batch, heads, -1, width), key[:, :, 0]
         cap = self.cap if self.cap is not None and seen >= self.cap and rotary is not None else NEVER
         new = {"values": value[:, :, 0], "positions": positions.int().expand(batch, heads)}
         new["standing"] = standing_of(score and score(key, value, ranks), ranks, self.sinks).squeeze(2)
@@ -219,16 +219,36 @@ class Store:
                 x = torch.where(live.view(batch, *[1] * (x.ndim - 1)), x, state[name][rows, victim])
             state[name][rows, victim] = x
 
-        # The heads are the queries of one read of all entries, in which each sees its own.
-        age = age.scatter_(1, victim, 0).unsqueeze(1)
-        limit = min(self.reach or NEVER, cap)
-        read = attend(turned_query, state["keys"], state["values"], own & (age < limit), call.softmax)
-        if cap < NEVER and rotary is not None:
+        age, groups = age.scatter_(1, victim, 0).unsqueeze(1), query.shape[2]
+        visible = age < min(self.reach or NEVER, cap)
+        if cap < NEVER and rotary is not None:  # each query reads twice: the near keys, and those at the cap
             far_query = turn(query, *call.layout.once("cap", lambda: rotary.query_angles(rank.new_full([1], cap))))
-            visible = own & ((age >= limit) & (age < (self.reach or NEVER)))
-            read = merge(read, attend(far_query, state["keys"], state["values"], visible, call.softmax))
-        near, log_total = (x.transpose(1, 2).reshape(batch, -1, 1, x.shape[-1]) for x in read)
+            turned_query = torch.cat([turned_query, far_query], dim=2)
+            visible = torch.cat([visible, ~visible & (age < (self.reach or NEVER))], dim=1)
+        read = self._read_heads(turned_query, state, visible.repeat_interleave(groups, dim=1), call)
+        if visible.shape[1] > 1:
+            read = merge(*zip(*(x.split(groups, dim=2) for x in read), strict=True))
+        near, log_total = (x.reshape(batch, -1, 1, x.shape[-1]) for x in read)
         return Exact((near, log_total), evicted_key.unsqueeze(2), evicted_value.unsqueeze(2), writes.unsqueeze(2))
+
+    def _read_heads(self, query: Tensor, state: State, visible: Tensor, call: HostCall) -> Read:
+        """Each head's queries [B, H, C, D] on its own entries, of which they see those in `visible` [B, C, N]."""
+        sizes, shape = self._sizes(state), query.shape[:3]
+        if min(sizes) == max(sizes):
+            keys, values = (state[name].reshape(-1, sizes[0], query.shape[3]) for name in ("keys", "values"))
+            visible = visible.unflatten(2, (len(sizes), -1)).transpose(1, 2).flatten(0, 1)
+            output, log_total = attend(query.flatten(0, 1).unsqueeze(1), keys, values, visible, call.softmax)
+            return output.reshape(*shape, -1), log_total.reshape(*shape, 1)
+        parts = (
+            query.split(1, 1),
+            state["keys"].split(sizes, 1),
+            state["values"].split(sizes, 1),
+            visible.split(sizes, 2),
+        )
+        outputs, totals = zip(
+            *(attend(q, k, v, seen, call.softmax) for q, k, v, seen in zip(*parts, strict=True)), strict=True
+        )
+        return torch.cat(outputs, dim=1), torch.cat(totals, dim=1)
 
     @staticmethod
     def _unrotate_at_cap(state: State, crossing: Tensor, live: Tensor | None, call: HostCall) -> None:

@@ -97,6 +97,7 @@ def softmax_attention(
         if fused:
             outputs += sdpa_attention_forward(module, q, k, v, visible, softmax.dropout, softmax.scaling)[:1]
             continue
+        assert visible is not None
         scores = torch.where(visible, scores_of(q, k.repeat_interleave(groups, dim=1), softmax), UNSEEN)
         weights = scores.softmax(dim=-1).to(value.dtype)
         output = nn.functional.dropout(weights, softmax.dropout) @ v.repeat_interleave(groups, dim=1)
