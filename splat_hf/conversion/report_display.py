@@ -59,13 +59,14 @@ def draw_report(report: dict[str, Any], path: Path) -> None:
         quality.set(xlabel="cache (MB)", ylabel=f"perplexity at {longest} tokens")
     if report["slots"]:
         for index, heads in report["slots"].items():
-            layers.plot([index] * len(heads), heads, "C1.")
+            layers.plot([int(index)] * len(heads), heads, "C1.")
         layers.set_yscale("symlog", linthresh=10)
         layers.set(ylabel="slots of each KV head", ylim=(0, None))
     else:
         layers.bar(list(report["shares"]), list(report["shares"].values()), color="C1")
         layers.set(ylabel="share carried by the splat branch", ylim=(0, 1))
-    layers.plot(report["softmax_layers"], [0] * len(report["softmax_layers"]), "C0^", clip_on=False)
+    for index in report["softmax_layers"]:
+        layers.plot(index, 0, "C0^", clip_on=False)
     layers.set_xlabel("layer (▲ keeps softmax)" if report["softmax_layers"] else "layer")
     layers.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     quality.legend(frameon=False)
