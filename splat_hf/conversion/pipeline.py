@@ -1,7 +1,8 @@
 """The steps of a conversion, in order: attach, measure importance, transfer, distil."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ def train_conversion(
         for site in splat_sites(model).values():
             site.splat.float()
 
-    with fast_matmuls(model, rows[0]):
+    with _widened(model), fast_matmuls(model, rows[0]):
         if stages < 1 and (count or options["slots"]):
             measured = measure_importance(model, rows if options["slots"] else rows[:2], recipe.seed)
             options |= _choose(model, measured, count, options["slots"])
@@ -96,6 +97,18 @@ def train_conversion(
         if not parameter.is_meta and not parameter.isfinite().all():
             raise ValueError(f"Training diverged: {name} is not finite. Convert in bfloat16 or float32.")
     return model
+
+
+@contextmanager
+def _widened(model: Any) -> Iterator[None]:
+    """Calibrate an fp16 host in fp32 on a CPU, where fp16 is slow. Its rounding also blurs the importance."""
+    weights = [weight for name, weight in model.named_parameters() if ".splat." not in name]
+    weights = weights if all(weight.is_cpu and weight.dtype == torch.float16 for weight in weights) else []
+    for weight in weights:
+        weight.data = weight.data.float()
+    yield
+    for weight in weights:
+        weight.data = weight.data.half()
 
 
 def _rows(model: Any, calibration: Calibration, tokens: int, seed: int) -> list[Batch]:

@@ -155,7 +155,7 @@ def _center(layer: Any, query: Tensor, key: Tensor, read: Callable[[], Reads], c
     layer.center[:, -1] = mean(layout.compact(key))
     if (log_total := read().log_total) is not None:
         log_total = torch.where(weight > 0, log_total, 0)
-        layer.gate_center.copy_(mean(log_total))
+        layer.gate_center.copy_(mean(log_total).clamp(-65_000, 65_000))  # it must survive a cast to fp16
         layer.gate_log_slope.copy_(-log_excess(log_total))
         layer.gate_log_gain.copy_(-log_excess(queries))
 
