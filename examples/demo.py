@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from splat_hf import convert
 from splat_hf.cli import main
 
-TEACHER, SLOTS = "HuggingFaceTB/SmolLM2-135M", 96
+TEACHER, SLOTS = "HuggingFaceTB/SmolLM2-135M", 64
 FACT, QUESTION = "\nThe ferry's call sign is 58213.\n", "\nThe ferry's call sign is"
 
 # Python's own language reference is the text. The topic that hides the fact is left out of the calibration.
@@ -19,7 +19,7 @@ text = "\n".join(dict.fromkeys(topic for topic in topics.values() if filler[:200
 with tempfile.TemporaryDirectory() as folder:
     data, out = Path(folder, "reference.txt"), str(Path(folder, "out"))
     data.write_text(text, encoding="utf-8")
-    main(["convert", TEACHER, out, "--data", str(data), "--slots", str(SLOTS), "--tokens", "12288", "--length", "512"])
+    main(["convert", TEACHER, out, "--data", str(data), "--slots", str(SLOTS), "--tokens", "12288", "--length", "1024"])
     tokenizer = AutoTokenizer.from_pretrained(out, trust_remote_code=True)
     inputs = tokenizer(filler[:300] + FACT + filler[300:] + QUESTION, return_tensors="pt")
     print(f"\nTold {FACT.strip()!r}, and asked {len(tokenizer(filler[300:]).input_ids)} tokens later:")
