@@ -7,7 +7,6 @@ of queries, and a prompt computes what a run of steps does.
 Shapes: B rows, G query heads, T new tokens, L pool entries (those held before, oldest first, then the new), D width.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -79,11 +78,12 @@ def read_pool(
     length = sights[0].query.shape[2]
     queries = [sight.query.split(block, dim=2) for sight in sights]
 
-    def reads(index: int, held: Tensor) -> "Iterator[Read]":  # torch.compile would evaluate this
+    def reads(index: int, held: Tensor) -> list[Read]:
         start, stop = index * block, min((index + 1) * block, length)
         recent = torch.arange(first + start, value.shape[1] - length + stop, device=value.device)
         entries = torch.cat([held, recent.expand(len(held), -1)], dim=1)
         now = torch.arange(start, stop, device=value.device, dtype=torch.int32).unsqueeze(1)
+        parts = []
         for sight, query in zip(sights, queries, strict=True):
             chosen, since, until = entries, sight.first.gather(1, entries), sight.end.gather(1, entries)
             if is_free_to_read(value):
@@ -93,9 +93,10 @@ def read_pool(
                 if 0 < len(needed) < entries.shape[1]:
                     chosen, since, until = (x.index_select(1, needed) for x in (chosen, since, until))
             visible = (now >= since.int().unsqueeze(1)) & (now < until.int().unsqueeze(1))
-            yield attend(query[index], pick(sight.key, chosen), pick(value, chosen), visible, softmax)
+            parts.append(attend(query[index], pick(sight.key, chosen), pick(value, chosen), visible, softmax))
+        return parts
 
-    blocks = [list(reads(index, held)) for index, held in enumerate(holders)]
+    blocks = [reads(index, held) for index, held in enumerate(holders)]
     outputs, totals = zip(*(merge(*parts) if len(parts) > 1 else parts[0] for parts in blocks), strict=True)
     return torch.cat(outputs, dim=2), torch.cat(totals, dim=2)
 
