@@ -78,7 +78,7 @@ def read_pool(
     length = sights[0].query.shape[2]
     queries = [sight.query.split(block, dim=2) for sight in sights]
 
-    def reads(index: int, held: Tensor) -> list[Read]:
+    def reads(index: int, held: Tensor) -> "list[Read]":  # torch.compile would evaluate this
         start, stop = index * block, min((index + 1) * block, length)
         recent = torch.arange(first + start, value.shape[1] - length + stop, device=value.device)
         entries = torch.cat([held, recent.expand(len(held), -1)], dim=1)
