@@ -19,7 +19,7 @@ from transformers import initialization as init
 
 from ...configuration.attached import AttachedOptions
 from ...ops.address import oriented_code
-from ...ops.attend import Softmax
+from ...ops.attend import Read, Softmax
 from ...ops.layout import Layout
 from ...ops.precision import matmul_dtype
 from ...ops.rotary import Rotary, turn
@@ -41,6 +41,8 @@ class HostCall(NamedTuple):
     cache: Any = None  # a `SplatCacheLayer`
     teacher: Callable[[], Tensor] | None = None  # the host's own attention, [B, Hq, T, D]
     angles: tuple[Tensor, Tensor] | None = None  # the host's own arguments for `turn`, [B or 1, T, R]
+    bias: Tensor | None = None  # [Hq, 2·R + 1], added to a score: by key minus query position, clamped to ±R, plus R
+    extra: Read | None = None  # one more read in each query's exact softmax, [B, Hq, T, ·]
 
 
 class Reads(NamedTuple):
