@@ -1,0 +1,72 @@
+"""What the encoder's layer does beside its formula: short inputs, a position bias, tracing and devices."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.export import Dim
+from torch.nn.functional import scaled_dot_product_attention
+from torch.testing import assert_close
+
+from splat_hf.configuration.attached import AttachedOptions
+from splat_hf.modeling.attached.encoder import EncoderAttachedAttention
+from splat_hf.modeling.attached.layer import HostCall
+from splat_hf.ops.attend import Softmax
+from splat_hf.ops.layout import Layout
+
+
+class Host(torch.nn.Module):
+    """Calls the layer as a host does, with a position bias if `reach` is given."""
+
+    def __init__(self, window=8, reach=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = EncoderAttachedAttention(2, 2, 4, AttachedOptions(window, min(window, 2), [], 3, calibrated=True))
+        self.bias, self.taught = reach and torch.nn.Parameter(torch.randn(2, 2 * reach + 1)), 0
+
+    def forward(self, states, live, has_teacher=True):
+        def teacher():
+            self.taught += 1
+            return self.softmax(states, live)
+
+        call = HostCall(Layout(states.shape[3], live), Softmax(0.5), teacher=teacher if has_teacher else None)
+        return self.layer(*states.unbind(), call._replace(bias=self.bias))
+
+    def softmax(self, states, live):
+        mask = torch.where(live[:, None, None], 0.0, -1e30)
+        if self.bias is not None:
+            token, reach = torch.arange(live.shape[1]), self.bias.shape[1] // 2
+            mask = mask + self.bias[:, (token - token[:, None]).clamp(-reach, reach) + reach]
+        return scaled_dot_product_attention(*states, mask)
+
+
+def inputs(batch, length):
+    return torch.randn(3, batch, 2, length, 4), torch.rand(batch, length) < 0.8
+
+
+@pytest.mark.parametrize("reach", [None, 5])
+def test_an_input_that_fits_the_window_takes_the_hosts_attention_with_the_same_output_and_gradients(reach):
+    host, (states, live) = Host(40, reach), inputs(3, 40)
+    leaves, direction = [states.requires_grad_(), *host.parameters()], torch.randn(3, 2, 40, 4)
+    got, want = (host(states, live, has_teacher) for has_teacher in (True, False))
+    assert host.taught == 1
+    assert_close(got, want)
+    assert_close(*(torch.autograd.grad(x, leaves, direction) for x in (got, want)))  # raises on an unused parameter
+    host(*inputs(3, 41))
+    assert host.taught == 1
+
+
+@pytest.mark.parametrize(("window", "reach"), [(0, None), (8, None), (40, 5)])
+@torch.no_grad()
+def test_one_exported_graph_serves_every_batch_length_and_mask(window, reach):
+    host, batch, length = Host(window, reach), Dim("batch"), Dim("length")
+    shapes = {1: batch, 3: length}, {0: batch, 1: length}
+    graph = torch.export.export(host, inputs(2, 20), dynamic_shapes=shapes).module()
+    for size in ((1, 1), (3, 7), (2, 32), (1, 33), (4, 150)):
+        arguments = inputs(*size)
+        assert_close(graph(*arguments), host(*arguments))
+
+
+@pytest.mark.parametrize("reach", [None, 5])
+def test_a_long_padded_input_reads_no_value_back_from_a_device(reach):
+    with FakeTensorMode(), torch.device("cuda"), torch.no_grad():  # such tensors hold no value to read
+        assert Host(8, reach)(*inputs(2, 100)).is_cuda
