@@ -5,7 +5,15 @@ import json
 
 from ..flags import Parser
 
-TASKS = ("perplexity", "position", "recall", "classification", "regression")
+TASKS = (
+    "perplexity",
+    "position",
+    "recall",
+    "classification",
+    "regression",
+    "token_classification",
+    "question_answering",
+)
 
 
 def main(argv: list[str]) -> None:
@@ -17,7 +25,7 @@ def main(argv: list[str]) -> None:
     add = parser.add_argument
     add("model", help="a folder or Hub model")
     add("--data", action="append", required=True, help="a file, a folder or a Hub dataset; may be repeated")
-    add("--task", "--tasks", nargs="+", choices=TASKS, help="by default perplexity, or the task of a classifier's head")
+    add("--task", "--tasks", nargs="+", choices=TASKS, help="by default perplexity, or the task of the model's head")
     add("--teacher", help="a second model, measured on the same inputs")
     add("--slots", type=int, help="another budget for a converted decoder: the average over its KV heads")
     add("--lengths", "--length", nargs="+", type=int, help="tokens a window or prompt (256 1024), or a row (512)")
@@ -30,10 +38,10 @@ def main(argv: list[str]) -> None:
     add("--seed", type=int, help="for the keys (0)")
     add("--plot", metavar="FILE", help="draw recall, and perplexity by position, as a png, svg or pdf")
     add("--metric", action="append", help="a further `evaluate` metric: a local folder, or a Hub name")
-    add("--batch-size", type=int, help="rows a batch, for classification and regression (32)")
+    add("--batch-size", type=int, help="rows a batch, for a task with labels (32)")
     add("--split", help="of a folder or Hub dataset (validation)")
     add("--text-column", "--column", help="needed only if the name is unusual")
-    add("--pair-column", help="the second text of a pair")
+    add("--pair-column", help="the second text of a pair, or a question's context")
     add("--label-column", help="needed only if the name is unusual")
     add("--streaming", action="store_true", help="read a Hub dataset without downloading all of it")
     add("--tokenizer", help="by default the model's own")

@@ -4,7 +4,7 @@ import csv
 import json
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -44,7 +44,7 @@ def is_text(path: Path) -> bool:
 def read_file(path: Path, text_names: Collection[str]) -> Records:
     """Rows of one file. `text_names` are the column keys by which the header of a table is recognised."""
     if is_text(path):
-        return ((str(path), {"text": line}) for line in _lines(path, LINE_CHARACTERS))
+        return ((str(path), {"text": line}) for line in read_lines(path, LINE_CHARACTERS))
     suffix = unpacked(path).suffix
     if suffix in (".csv", ".tsv"):
         return _read_table(path, text_names)
@@ -62,7 +62,8 @@ def _opened(path: Path, mode: str, kind: str, **options: str) -> Iterator[Any]:
         raise ValueError(f"{path} is damaged, or not a {kind} file: {error}") from None
 
 
-def _lines(path: Path, limit: int = -1) -> Iterator[str]:
+def read_lines(path: Path, limit: int = -1) -> Iterator[str]:
+    """The lines of a UTF-8 file, which may be compressed. One longer than `limit` comes in parts."""
     with _opened(path, "rt", path.suffix, encoding="utf-8-sig") as file:
         while line := file.readline(limit):
             if "\0" in line:
@@ -80,10 +81,14 @@ def _read_json(path: Path) -> Records:
                 f"({getattr(error, 'msg', error)}). Expected one object a line, or one array of objects."
             ) from None
 
-    if next((line.strip() for line in _lines(path, 80) if line.strip()), "").startswith("["):
-        rows = ((f"{path}, item {number}", row) for number, row in enumerate(parse("".join(_lines(path)), 1), 1))
+    first = next((line.strip() for line in read_lines(path, 80) if line.strip()), "")
+    rows: Iterable[tuple[str, Any]]
+    if first == "{":  # one object, laid out over many lines
+        rows = [(str(path), parse("".join(read_lines(path)), 1))]
+    elif first.startswith("["):
+        rows = ((f"{path}, item {number}", row) for number, row in enumerate(parse("".join(read_lines(path)), 1), 1))
     else:
-        lines = enumerate(_lines(path), 1)
+        lines = enumerate(read_lines(path), 1)
         rows = ((f"{path}, line {number}", parse(line.strip(), number)) for number, line in lines if line.strip())
     for where, row in rows:
         if not isinstance(row, dict):
@@ -107,7 +112,7 @@ def _read_table(path: Path, text_names: Collection[str]) -> Records:
     start, delimiter = _find_header(path, text_names)
     literal = delimiter == "\t" and _quotes_are_text(path, start)
     reader = csv.reader(
-        islice(_lines(path), start, None),
+        islice(read_lines(path), start, None),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
         skipinitialspace=not literal,
@@ -147,7 +152,7 @@ def _trimmed(cells: list[str]) -> list[str]:
 def _find_header(path: Path, text_names: Collection[str]) -> tuple[int, str]:
     """The index of the header line, and its delimiter. Only lines that cannot be a header or a row are passed over."""
     delimiters = "\t,;|" if unpacked(path).suffix == ".tsv" else ",;\t|"
-    lines = [line[:LINE_CHARACTERS] for line in islice(_lines(path), HEADER_SEARCH_LINES)]
+    lines = [line[:LINE_CHARACTERS] for line in islice(read_lines(path), HEADER_SEARCH_LINES)]
     filled = [index for index, line in enumerate(lines) if line.strip(',;|" \t\n') and not line.startswith("sep=")]
     widest, fallback = 0, (0, delimiters[0])
     for place, index in enumerate(filled):
@@ -176,7 +181,7 @@ def _find_header(path: Path, text_names: Collection[str]) -> tuple[int, str]:
 
 def _quotes_are_text(path: Path, start: int) -> bool:
     """Whether a tab-separated file keeps quotes as they are (most corpora) or escapes them (spreadsheets, pandas)."""
-    lines = islice(_lines(path), start, None)
+    lines = islice(read_lines(path), start, None)
     header = next(lines, "")
     if '"' in header:
         return False

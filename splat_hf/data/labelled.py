@@ -1,34 +1,151 @@
-"""Turn labelled rows into the examples of classification and regression."""
+"""Turn labelled rows into the examples and batches of their task."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-from .rows import Rows
+from transformers import DataCollatorForTokenClassification, DataCollatorWithPadding
+
+from .rows import Row, Rows
 from .tokens import batched, clip
 
 logger = logging.getLogger(__name__)
 
 Example = dict[str, Any]
+Classes = Mapping[str, int] | None
+
+IGNORED = -100
+OVERLAP = 128  # tokens that two windows on a context share
 
 
-def labelled_examples(rows: Rows, tokenizer: Any, length: int, label2id: Mapping[str, int] | None) -> Iterator[Example]:
+def labelled_examples(rows: Rows, tokenizer: Any, length: int, label2id: Classes) -> Iterator[Example]:
     """One example a row. `label2id` is None for regression."""
-    classes = {name.casefold(): index for name, index in (label2id or {}).items()}
-    if not any(name.lstrip("+-").isdigit() for name in classes):  # named classes may also be given by index
-        classes |= {str(index): index for index in classes.values()}
-    full = 0
-    # A tokenizer that puts no mark between two texts would run them together.
-    between = "" if tokenizer.num_special_tokens_to_add(pair=True) else "\n"
+    index_of, between, full = _class_finder(rows, label2id), _between(tokenizer), 0
     for batch in batched(rows):
         texts = [[clip(row[role], tokenizer, length) for role in ("text", "text_pair") if role in row] for row in batch]
         inputs = [(text + between, *pair) if pair else text for text, *pair in texts]
         encoded = tokenizer(inputs, truncation=True, max_length=length)
         for index, row in enumerate(batch):
-            if label2id and row["label"].casefold() not in classes:
-                raise ValueError(f"{rows.source} has the label {row['label']!r}; the model knows {list(label2id)}.")
             full += len(encoded.input_ids[index]) == length
-            label = classes[row["label"].casefold()] if label2id else row["label"]
+            label = index_of(row["label"]) if label2id else row["label"]
             yield {name: values[index] for name, values in encoded.items()} | {"labels": label}
     if full:
         logger.warning("%s: %d row(s) reach max_length %d; text beyond it is cut off.", rows.source, full, length)
+
+
+def tagged_examples(rows: Rows, tokenizer: Any, length: int, label2id: Classes) -> Iterator[Example]:
+    """The first token of each word carries its tag. A long row gives several examples, cut between entities."""
+    index_of, names = _class_finder(rows, label2id), {index: name for name, index in (label2id or {}).items()}
+    for row in rows:
+        encoded, spans, (text,) = _encode(tokenizer, row["text"])
+        starts = list(accumulate((len(word) + 1 for word in row["words"]), initial=0))
+        labels, tags = [IGNORED] * len(spans), dict(enumerate(map(index_of, row["label"])))
+        for token in text:
+            word = bisect_right(starts, spans[token][1] - 1) - 1
+            if spans[token][1] != starts[word + 1]:  # else the token is only the space after the word
+                labels[token] = tags.pop(word, IGNORED)
+        room, waiting = _room(length, len(spans) - len(text)), text
+        while waiting:
+            cuts = [at for at, token in enumerate(waiting[: room + 1]) if at and labels[token] != IGNORED]
+            between = [at for at in cuts if not names[labels[waiting[at]]].startswith(("I-", "E-", "L-"))]
+            size = (between or cuts or [room])[-1] if len(waiting) > room else room
+            part, waiting = waiting[:size], waiting[size:]
+            if any(labels[token] != IGNORED for token in part):
+                yield _pick(encoded | {"labels": labels}, [*range(text.start), *part, *range(text.stop, len(spans))])
+
+
+def question_windows(row: Row, tokenizer: Any, length: int) -> Iterator[tuple[Example, dict[int, tuple[int, int]]]]:
+    """The question with each overlapping stretch of its context, and which characters of that each token holds."""
+    encoded, spans, (question, context) = _encode(
+        tokenizer, row["text"].strip() + _between(tokenizer), row["text_pair"]
+    )
+    room = _room(length, len(spans) - len(question) - len(context))
+    asked = question[: max(room // 2, room - len(context))]  # a long question leaves half of the room
+    head, room = [*range(asked.stop), *range(question.stop, context.start)], room - len(asked)
+    overlap = min(OVERLAP, room // 2)
+    for start in range(0, max(len(context) - overlap, 1), room - overlap):
+        part = context[start : start + room]
+        places = {len(head) + at: spans[token] for at, token in enumerate(part)}
+        yield _pick(encoded, [*head, *part, *range(context.stop, len(spans))]), places
+
+
+def question_examples(rows: Rows, tokenizer: Any, length: int, label2id: Classes = None) -> Iterator[Example]:
+    """One example a window. One that does not hold the whole of the first answer points at its first token instead."""
+    for row in rows:
+        start, text = row["label"][0] if row["label"] else (0, "")
+        for example, places in question_windows(row, tokenizer, length):
+            inside = [at for at, (first, last) in places.items() if last > start and first < start + len(text)]
+            whole = text and inside and places[inside[0]][0] <= start <= places[inside[-1]][1] - len(text)
+            yield example | {"start_positions": inside[0] if whole else 0, "end_positions": inside[-1] if whole else 0}
+
+
+class Task(NamedTuple):
+    head: str  # as in AutoModelFor...
+    labelled: str  # as `Rows` takes it
+    examples: Callable[[Rows, Any, int, Classes], Iterator[Example]]
+    collator: Callable[[Any], Any] = DataCollatorWithPadding
+    label_names: tuple[str, ...] = ("labels",)
+
+    @property
+    def has_classes(self) -> bool:
+        return self.labelled in ("class", "tags")
+
+
+LABELLED_TASKS = {
+    "classification": Task("SequenceClassification", "class", labelled_examples),
+    "regression": Task("SequenceClassification", "number", labelled_examples),
+    "token_classification": Task("TokenClassification", "tags", tagged_examples, DataCollatorForTokenClassification),
+    "question_answering": Task(
+        "QuestionAnswering", "answers", question_examples, label_names=("start_positions", "end_positions")
+    ),
+}
+
+
+def labelled_collator(task: str, tokenizer: Any) -> Callable[[list[Example]], Any]:
+    """The function that makes a batch of this task's examples."""
+    if task in ("token_classification", "question_answering"):
+        tokenizer.padding_side = "right"  # places count from the left. The tokenizer is saved so, for pipelines
+    return LABELLED_TASKS[task].collator(tokenizer)
+
+
+def _class_finder(rows: Rows, label2id: Classes) -> Callable[[str], int]:
+    classes = {name.casefold(): index for name, index in (label2id or {}).items()}
+    if not any(name.lstrip("+-").isdigit() for name in classes):  # named classes may also be given by index
+        classes |= {str(index): index for index in classes.values()}
+
+    def index_of(label: str) -> int:
+        if label.casefold() not in classes:
+            raise ValueError(f"{rows.source} has the label {label!r}; the model knows {list(label2id or ())}.")
+        return classes[label.casefold()]
+
+    return index_of
+
+
+def _between(tokenizer: Any) -> str:
+    """A tokenizer that puts no mark between two texts would run them together."""
+    return "" if tokenizer.num_special_tokens_to_add(pair=True) else "\n"
+
+
+def _encode(tokenizer: Any, *texts: str) -> tuple[Example, list[tuple[int, int]], list[range]]:
+    """The model's inputs, each token's characters in its text, and the tokens of each text."""
+    if not tokenizer.is_fast:
+        raise ValueError(f"{type(tokenizer).__name__} cannot tell where its tokens lie in a text, as this task needs.")
+    encoded = tokenizer(*texts, return_offsets_mapping=True, verbose=False)
+    owners, places = encoded.sequence_ids(), [range(0)]
+    for text in range(len(texts)):
+        start = owners.index(text) if text in owners else places[-1].stop
+        places.append(range(start, start + owners.count(text)))
+    spans = encoded.pop("offset_mapping")
+    return dict(encoded), spans, places[1:]
+
+
+def _room(length: int, marks: int) -> int:
+    if length - marks < 2:
+        raise ValueError(f"max_length {length} leaves no room for text.")
+    return length - marks
+
+
+def _pick(encoded: Example, tokens: list[int]) -> Example:
+    return {name: [values[token] for token in tokens] for name, values in encoded.items()}

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from .annotations import CONLL_SUFFIXES, read_answers, read_conll, read_tags, unnested
 from .chats import read_chat
-from .files import column_key, is_text, read_file
+from .files import SUFFIXES, column_key, is_text, read_file, unpacked
 from .sources import open_source
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,16 @@ PAIR_COLUMNS = (
 )
 CHAT_COLUMNS = (("prompt", "completion"), ("messages",))
 LABEL_COLUMNS = ("label", "labels", "score", "target", "class", "category", "sentiment")
+# For each other kind of label, the usual names of the text, of a second text, and of the label.
+OWN_COLUMNS = {
+    "tags": (("tokens", "words"), (), ("label", "labels", "tags", "nertags")),
+    "answers": (("question",), ("context", "passage"), ("answers", "answer")),
+    "target": (
+        ("source", "input", "prompt", "instruction", "question", "article", "dialogue", *TEXT_COLUMNS),
+        (),
+        ("target", "output", "completion", "response", "answer", "summary", "highlights"),
+    ),
+}
 MOST_SHARES = 16  # each holds a file open, and a batch of tokens
 SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -37,8 +48,9 @@ class Rows:
     `"messages"`.
 
     `source` is a file, a folder, a Hub dataset as `owner/name` or `owner/name:subset`, or a list of these. Local files
-    are always read row by row, so `streaming` only concerns the Hub. `labelled` is "class" (labels come as strings) or
-    "number". `parts` holds the paths and `datasets` objects behind it.
+    are always read row by row, so `streaming` only concerns the Hub. `labelled` is "class" (labels come as strings),
+    "number", "tags" (a class for each of `"words"`), "answers" (places in the second text) or "target" (a text).
+    `parts` holds the paths and `datasets` objects behind it.
     """
 
     def __init__(
@@ -55,10 +67,12 @@ class Rows:
         names = [str(source)] if isinstance(source, str | Path) else list(map(str, source))
         self.source, self.labelled = " + ".join(names), labelled
         self.column, self.pair_column, self.label_column = column, pair_column, label_column
+        if pair_column and labelled == "tags":
+            raise ValueError("Tags belong to the words of one text, so there is no pair column.")
         self.parts: list[Any] = []
         for name in names:
-            parts = open_source(name, split or "train", streaming)
-            if labelled and any(map(is_running, parts)):
+            parts = open_source(name, split or "train", streaming, SUFFIXES + CONLL_SUFFIXES * (labelled == "tags"))
+            if labelled not in (None, "tags") and any(map(is_running, parts)):
                 raise ValueError(f"{name} is plain text and has no labels. Use a csv, tsv, jsonl or parquet file.")
             if not any(row["text"].strip() or "messages" in row for part in parts for row in self.read(part)):
                 raise ValueError(f"{name} holds no text.")
@@ -84,20 +98,24 @@ class Rows:
         if not isinstance(part, Path):
             records = ((f"{self.source}, row {number}", row) for number, row in enumerate(part, 1))
             return self._select(records, self.classes(part))
+        if self.labelled == "tags" and (is_text(part) or unpacked(part).suffix in CONLL_SUFFIXES):
+            return self._select(read_conll(part), None)
         usual = [*TEXT_COLUMNS, *(names[0] for names in PAIR_COLUMNS + CHAT_COLUMNS)]
+        usual += OWN_COLUMNS[self.labelled][0] if self.labelled in OWN_COLUMNS else ()
         lines = read_file(part, [column_key(self.column)] if self.column else usual)
         return (row for _, row in lines) if is_text(part) else self._select(lines, None)
 
     def classes(self, part: Any) -> list[str] | None:
         """The names of the classes, if this one of `parts` declares them."""
-        if not self.labelled or not getattr(part, "features", None):
+        if self.labelled not in ("class", "number", "tags") or not getattr(part, "features", None):
             return None
-        return getattr(part.features[self._choose_columns(list(part.features), self.source)["label"]], "names", None)
+        feature = part.features[self._choose_columns(list(part.features), self.source)["label"]]
+        return getattr(getattr(feature, "feature", feature), "names", None)  # tags are a list of classes
 
     def _select(self, records: Iterable[tuple[str, Row]], classes: list[str] | None) -> Iterator[Row]:
         roles: dict[str, str] = {}
         skipped, first_skipped = 0, ""
-        for where, record in records:
+        for where, record in unnested(records) if self.labelled in OWN_COLUMNS else records:
             if all(map(_is_blank, record.values())):
                 continue
             roles = roles or self._choose_columns(list(record), where)
@@ -110,11 +128,15 @@ class Rows:
             elif all(_is_blank(row.get(role)) for role in ("text", "text_pair")):
                 skipped, first_skipped = skipped + 1, first_skipped or where
                 continue
+            if self.labelled == "tags":
+                row = read_tags(row, classes, where)
             for role in row.keys() & {"text", "text_pair"}:
                 if isinstance(row[role], list | dict | bytes):
                     raise ValueError(f"{where}: {roles[role]!r} holds a {type(row[role]).__name__}, not text.")
                 row[role] = "" if row[role] is None else str(row[role])
-            if self.labelled:
+            if self.labelled == "answers":
+                row["label"] = read_answers(row, where)
+            elif self.labelled and self.labelled != "tags":
                 row["label"] = self._label(row["label"], roles["label"], classes, where)
             if _has_surrogate([value for role, value in row.items() if role != "where"]):
                 raise ValueError(
@@ -142,21 +164,24 @@ class Rows:
             for names in CHAT_COLUMNS:
                 if set(names) <= by_key.keys():
                     return {name: by_key[name] for name in names}
-        if self.labelled and not text and not pair:
+        texts, pairs, labels = OWN_COLUMNS.get(self.labelled or "", (TEXT_COLUMNS, (), LABEL_COLUMNS))
+        if self.labelled in ("class", "number") and not text and not pair:
             text, pair = next((names for names in PAIR_COLUMNS if set(names) <= by_key.keys()), (None, None))
-        roles = {"text": choose(text, TEXT_COLUMNS, "text")}
-        if pair:
-            roles["text_pair"] = choose(pair, (), "pair")
+        roles = {"text": choose(text, texts, "text")}
+        if pair or pairs:
+            roles["text_pair"] = choose(pair, pairs, "pair")
         if self.labelled:
-            roles["label"] = choose(self.label_column, LABEL_COLUMNS, "label")
+            roles["label"] = choose(self.label_column, labels, "label")
         return roles
 
     def _label(self, value: Any, column: str, classes: list[str] | None, where: str) -> str | float:
-        if _is_blank(value) or (classes and value < 0):
+        if _is_blank(value) or (classes and isinstance(value, int) and value < 0):
             raise ValueError(f"{where}: the row has no label in {column!r}. Label it or remove it.")
         if isinstance(value, list | dict):
             raise ValueError(f"{where}: {column!r} holds {value!r:.40}, but a row takes one label.")
         text = str(value).strip()
+        if self.labelled == "target":
+            return text
         if self.labelled == "class":
             return classes[value] if classes else re.sub(r"^([+-]?\d+)[.,]0{1,2}$", r"\1", text)
         if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):

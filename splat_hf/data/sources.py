@@ -43,7 +43,7 @@ def open_source(source: str, split: str, streaming: bool, suffixes: Sequence[str
 
 
 def _endings(suffixes: Sequence[str]) -> str:
-    return f"one of {', '.join(suffixes)}" + f", and then perhaps {', '.join(COMPRESSIONS)}" * (suffixes == SUFFIXES)
+    return f"one of {', '.join(suffixes)}" + f", and then perhaps {', '.join(COMPRESSIONS)}" * (".txt" in suffixes)
 
 
 def _is_table(name: Path) -> bool:

@@ -1,25 +1,31 @@
 """Task metrics as `evaluate` modules. `evaluate.load("accuracy")` needs the Hub; these need no network."""
 
-from collections.abc import Sequence
+import re
+import string
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import datasets
 import evaluate
 import numpy as np
-import torch
 from scipy import stats
 
-from .perplexity import evaluating
+from ..data.labelled import IGNORED
+from ..data.rows import Rows
+from .prediction import PREFIXES, best_answers, entities
+
+TEXT = datasets.Value("string")
 
 
-def _info(description: str, dtype: str) -> evaluate.MetricInfo:
-    features = datasets.Features({"predictions": datasets.Value(dtype), "references": datasets.Value(dtype)})
+def _info(description: str, predictions: Any, references: Any = None) -> evaluate.MetricInfo:
+    features = datasets.Features({"predictions": predictions, "references": references or predictions})
     return evaluate.MetricInfo(description=description, citation="", features=features)
 
 
 class Classification(evaluate.Metric):
     def _info(self) -> evaluate.MetricInfo:
-        return _info("Accuracy, and F1 averaged over the classes that occur.", "int64")
+        return _info("Accuracy, and F1 averaged over the classes that occur.", datasets.Value("int64"))
 
     def _compute(self, predictions: list[int], references: list[int]) -> dict[str, float]:
         guess, truth = np.array(predictions), np.array(references)
@@ -32,7 +38,7 @@ class Classification(evaluate.Metric):
 
 class Regression(evaluate.Metric):
     def _info(self) -> evaluate.MetricInfo:
-        return _info("Mean squared error, and Pearson's and Spearman's correlations.", "float64")
+        return _info("Mean squared error, and Pearson's and Spearman's correlations.", datasets.Value("float64"))
 
     def _compute(self, predictions: list[float], references: list[float]) -> dict[str, float]:
         guess, truth = np.array(predictions), np.array(references)
@@ -43,21 +49,86 @@ class Regression(evaluate.Metric):
         }
 
 
+class Entities(evaluate.Metric):
+    def _info(self) -> evaluate.MetricInfo:
+        return _info("Precision, recall and F1 of whole entities, as in CoNLL-2003.", datasets.Sequence(TEXT))
+
+    def _compute(self, predictions: list[list[str]], references: list[list[str]]) -> dict[str, float]:
+        guess, truth = (
+            {(row, entity) for row, tags in enumerate(table) for entity in entities(tags)}
+            for table in (predictions, references)
+        )
+        sizes = {"precision": len(guess), "recall": len(truth), "f1": (len(guess) + len(truth)) / 2}
+        return {name: len(guess & truth) / size if size else 0.0 for name, size in sizes.items()}
+
+
+class Answers(evaluate.Metric):
+    def _info(self) -> evaluate.MetricInfo:
+        answers = {"text": datasets.Sequence(TEXT), "answer_start": datasets.Sequence(datasets.Value("int64"))}
+        description = "Exact match and word F1 with the closest right answer, as in SQuAD but from 0 to 1."
+        return _info(description, {"id": TEXT, "prediction_text": TEXT}, {"id": TEXT, "answers": answers})
+
+    def _compute(self, predictions: list[dict[str, Any]], references: list[dict[str, Any]]) -> dict[str, float]:
+        def words(text: str) -> list[str]:
+            return re.sub(
+                r"\b(a|an|the)\b", " ", re.sub(f"[{re.escape(string.punctuation)}]", "", text.lower())
+            ).split()
+
+        def overlap(first: list[str], second: list[str]) -> float:
+            return 2 * (Counter(first) & Counter(second)).total() / len(first + second) if first or second else 1.0
+
+        guesses = [words(row["prediction_text"]) for row in predictions]
+        truths = [list(map(words, row["answers"]["text"] or [""])) for row in references]
+        pairs = list(zip(guesses, truths, strict=True))
+        return {
+            "exact_match": float(np.mean([guess in truth for guess, truth in pairs])),
+            "f1": float(np.mean([max(overlap(guess, one) for one in truth) for guess, truth in pairs])),
+        }
+
+
 def task_metrics(logits: np.ndarray, labels: np.ndarray, extra: Sequence[Any] = ()) -> dict[str, float]:
     """Score `logits` [rows, classes], where one class means regression, also with any `extra` `evaluate` modules."""
     regression = logits.shape[-1] == 1
     predictions = logits[:, 0] if regression else logits.argmax(-1)
-    scores: dict[str, float] = {}
-    for metric in ((Regression if regression else Classification)(keep_in_memory=True), *extra):
-        scores |= metric.compute(predictions=predictions.tolist(), references=labels.reshape(-1).tolist())
+    own = (Regression if regression else Classification)(keep_in_memory=True)
+    return compute([own, *extra], predictions.tolist(), labels.reshape(-1).tolist())
+
+
+def prediction_scorer(
+    rows: Rows, tokenizer: Any, length: int, config: Any, extra: Sequence[Any] = ()
+) -> Callable[[Any], dict[str, float]]:
+    """The function that scores a model's predictions on the examples of `rows`: Trainer's `compute_metrics`."""
+
+    def score_tags(prediction: Any) -> dict[str, float]:
+        scored, names = prediction.label_ids != IGNORED, config.id2label
+        scores = task_metrics(prediction.predictions[scored], prediction.label_ids[scored])
+        guess, truth = (
+            [[names[index] for index in row[mask].tolist()] for row, mask in zip(table, scored, strict=True)]
+            for table in (prediction.predictions.argmax(-1), prediction.label_ids)
+        )
+        if any(name.startswith(PREFIXES) for name in names.values()):
+            return {"accuracy": scores["accuracy"]} | compute([Entities(keep_in_memory=True), *extra], guess, truth)
+        return scores | compute(extra, guess, truth)
+
+    def score_answers(prediction: Any) -> dict[str, float]:
+        guess, truth = [], []
+        for number, (row, text) in enumerate(best_answers(prediction, rows, tokenizer, length)):
+            answers = {"answer_start": [at for at, _ in row["label"]], "text": [text for _, text in row["label"]]}
+            guess.append({"id": str(number), "prediction_text": text})
+            truth.append({"id": str(number), "answers": answers})
+        return compute([Answers(keep_in_memory=True), *extra], guess, truth)
+
+    def score_rows(prediction: Any) -> dict[str, float]:
+        return task_metrics(prediction.predictions, prediction.label_ids, extra)
+
+    return {"tags": score_tags, "answers": score_answers}.get(str(rows.labelled), score_rows)
+
+
+def compute(metrics: Sequence[Any], predictions: list[Any], references: list[Any]) -> dict[str, float]:
+    """The scores of all `metrics`. A group of scores, such as those of one type of entity, shares a prefix."""
+    scores: dict[str, Any] = {}
+    for metric in metrics:
+        for name, value in metric.compute(predictions=predictions, references=references).items():
+            group = {f"{name}_{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+            scores |= {key: item.item() if isinstance(item, np.generic) else item for key, item in group.items()}
     return scores
-
-
-def predict(model: Any, batches: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The logits and the labels of every row of `batches`."""
-    logits, labels = [], []
-    with evaluating(model):
-        for batch in batches:
-            labels.append(batch.pop("labels"))
-            logits.append(model(**batch.to(model.device)).logits.float().cpu())
-    return torch.cat(logits).numpy(), torch.cat(labels).numpy()

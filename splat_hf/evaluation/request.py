@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..data.labelled import LABELLED_TASKS
 from ..data.rows import Rows
 from .loading import load_config
 from .plots import check_plot_path
 from .recall import MAX_KEYS
 
-LABELS = {"classification": "class", "regression": "number"}
 TASK_OPTIONS = {
     ("perplexity", "position"): ("windows",),
     ("position",): ("bands",),
     ("recall",): ("needles", "depths", "trials", "keys", "seed"),
     ("recall", "position"): ("plot",),
-    tuple(LABELS): ("metric", "batch_size", "pair_column", "label_column"),
+    tuple(LABELLED_TASKS): ("metric", "batch_size", "pair_column", "label_column"),
 }
 LIMITS = {"windows": 2**20, "bands": 1024, "trials": 10_000, "keys": MAX_KEYS, "batch_size": 2**16}
 
@@ -58,7 +58,7 @@ class Request:
         self.names = {"model": self.model} | ({"teacher": self.teacher} if self.teacher else {})
         self.configs = {role: load_config(name) for role, name in self.names.items()}
         self.task = self.task or self._default_tasks()
-        if len(set(self.task)) > 1 and LABELS.keys() & self.task:
+        if len(set(self.task)) > 1 and LABELLED_TASKS.keys() & self.task:
             raise ValueError("Only perplexity, position and recall can be measured in one run.")
         for tasks, options in TASK_OPTIONS.items():
             for name in options:
@@ -67,11 +67,12 @@ class Request:
 
     def _default_tasks(self) -> list[str]:
         config = self.configs["model"]
-        if any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
-            return ["regression" if config.num_labels == 1 else "classification"]
+        for name, task in LABELLED_TASKS.items():
+            if any(saved.endswith(f"For{task.head}") for saved in config.architectures or []):
+                return ["regression" if name == "classification" and config.num_labels == 1 else name]
         return ["perplexity", "recall"] if self.plot else ["perplexity"]
 
     def rows(self) -> Rows:
         columns = {"column": self.text_column, "pair_column": self.pair_column, "label_column": self.label_column}
-        labelled = LABELS.get(self.task[0])
+        labelled = LABELLED_TASKS[self.task[0]].labelled if self.task[0] in LABELLED_TASKS else None
         return Rows(self.data, labelled=labelled, split=self.split, streaming=self.streaming, **columns)

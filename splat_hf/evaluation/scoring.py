@@ -5,15 +5,17 @@ from statistics import fmean
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, DataCollatorWithPadding
+from transformers import AutoModelForCausalLM
 
-from ..data.labelled import labelled_examples
+from ..data.labelled import LABELLED_TASKS, labelled_collator
 from ..data.tokens import batched, opening_tokens
 from .loading import check_vocabulary, checked_length, is_encoder, load_model, load_tokenizer
 from .perplexity import token_losses
+from .prediction import predict
 from .recall import needle_recall
-from .request import LABELS, Request
+from .request import Request
 from .text import draw_tokens
 
 DEFAULT_LENGTHS = (256, 1024)
@@ -24,7 +26,7 @@ Scores = dict[str, Any]
 
 def score(request: Request) -> dict[str, Scores]:
     """The scores of "model" and, if there is one, of "teacher". One model is in memory at a time."""
-    return (_score_labels if request.task[0] in LABELS else _score_language)(request)
+    return (_score_labels if request.task[0] in LABELLED_TASKS else _score_language)(request)
 
 
 def _load(auto: Any, request: Request, role: str) -> Any:
@@ -103,9 +105,10 @@ def _recall(
 def _score_labels(request: Request) -> dict[str, Scores]:
     import evaluate  # it is slow to import, and only labelled tasks need it
 
-    from .metrics import predict, task_metrics
+    from .metrics import prediction_scorer
 
     task, rows = request.task[0], request.rows()
+    kind = LABELLED_TASKS[task]
     if len(set(request.lengths)) > 1:
         raise ValueError(f"{task} takes one length, at which rows are cut.")
     try:
@@ -118,11 +121,11 @@ def _score_labels(request: Request) -> dict[str, Scores]:
         if (config.num_labels == 1) != (task == "regression"):
             raise ValueError(f"{name} has {config.num_labels} output(s), which does not fit {task}.")
         length = checked_length(config, max(request.lengths, default=None))
-        model = _load(AutoModelForSequenceClassification, request, role)
+        model = _load(getattr(transformers, f"AutoModelFor{kind.head}"), request, role)
         model.config.pad_token_id = tokenizer.pad_token_id
-        classes = None if task == "regression" else {label: index for index, label in config.id2label.items()}
-        examples = labelled_examples(rows, tokenizer, length, classes)
-        logits, labels = predict(model, map(DataCollatorWithPadding(tokenizer), batched(examples, request.batch_size)))
-        return {"rows": len(labels)} | task_metrics(logits, labels, extra)
+        classes = {label: index for index, label in config.id2label.items()} if kind.has_classes else None
+        batches = batched(kind.examples(rows, tokenizer, length, classes), request.batch_size)
+        prediction = predict(model, map(labelled_collator(task, tokenizer), batches), kind.label_names)
+        return {"rows": sum(1 for _ in rows)} | prediction_scorer(rows, tokenizer, length, config, extra)(prediction)
 
     return {role: measure(role, name) for role, name in request.names.items()}

@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
 from ..configuration.shipping import ShipsCode
 
@@ -53,6 +54,10 @@ class SavingMixin(ShipsCode):
         """Some hosts rename keys between file and model, looked up by class name, which all our hosts share."""
         renames = get_checkpoint_conversion_mapping(self.host_class.__name__)
         renames = renames or get_checkpoint_conversion_mapping(self.config.get_text_config().model_type)
+        # Llama's question head, and those like it, call the trunk `transformer`. Their other heads call it `model`.
+        other = {"model": "transformer", "transformer": "model"}.get(self.base_model_prefix)
+        if other and not hasattr(self, other) and "QuestionAnswering" in f"{type(self)}{self.config.architectures}":
+            renames = [*(renames or []), WeightRenaming(rf"^{other}\.", f"{self.base_model_prefix}.")]
         register_checkpoint_conversion_mapping(type(self).__name__, renames or [], overwrite=True)
 
     # Trainer calls one of these two before it pickles its arguments, even on a model that peft has wrapped.

@@ -9,9 +9,10 @@ from typing import Any
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
 
+from ..data.labelled import LABELLED_TASKS
 from ..flags import Parser
 
-TASKS = ("causal_lm", "masked_lm", "classification", "regression")
+TASKS = ("causal_lm", "masked_lm", *LABELLED_TASKS)
 TUNE_MODES = ("full", "splat", "lora")
 # Trainer's own defaults would log nothing in a short run, and upload unfinished work.
 TRAINER_DEFAULTS = {"logging_steps": 50, "hub_strategy": "end"}
@@ -52,7 +53,7 @@ class Recipe:
     )
     eval_split: str | None = _option(None, "the split of --eval_data (by default validation) or else of --data")
     text_column: str | None = _option(None, "needed only if the name is unusual", aliases=["--column"])
-    pair_column: str | None = _option(None, "the second text of a pair")
+    pair_column: str | None = _option(None, "the second text of a pair, or a question's context")
     label_column: str | None = _option(None, "needed only if the name is unusual")
     streaming: bool = _option(False, "tokenise while training, in constant memory; needs --max_steps")
     max_length: int | None = _option(None, "tokens a row; by default 512")
@@ -92,7 +93,7 @@ class Recipe:
             "--tune lora": (self.tune == "lora", ("lora_rank", "lora_alpha", "lora_targets")),
             "--task causal_lm": (self.task == "causal_lm", ("assistant_only",)),
             "--task masked_lm": (self.task == "masked_lm", ("mlm_probability",)),
-            "--task classification or regression": (self.labelled, ("pair_column", "label_column")),
+            "a task with labels": (self.labelled, ("pair_column", "label_column")),
             "--address_warmup_steps": (self.address_warmup_steps, ("address_warmup_factor",)),
         }
         for cure, (active, names) in needs.items():
@@ -103,7 +104,7 @@ class Recipe:
     @property
     def labelled(self) -> str | None:
         """The kind of label that the task reads."""
-        return {"classification": "class", "regression": "number"}.get(self.task)
+        return LABELLED_TASKS[self.task].labelled if self.task in LABELLED_TASKS else None
 
 
 class OneDeviceArguments(TrainingArguments):

@@ -28,11 +28,11 @@ class DivergenceError(ValueError):
     """The loss or a weight is no longer finite."""
 
 
-def is_collapsing(history: Sequence[Mapping[str, float]], sequence_labels: bool = False) -> bool:
+def is_collapsing(history: Sequence[Mapping[str, float]], few_labels: bool = False) -> bool:
     """Whether the last checks have under a quarter of the peak rank, and neither rank nor loss is improving.
 
-    Rank alone would mislead. It dips while a new model learns how often each token occurs, and a model with one label
-    for each sequence may rightly keep few directions once it has learned them.
+    Rank alone would mislead. It dips while a new model learns how often each token occurs, and a model with a few
+    classes in place of a vocabulary may rightly keep few directions once it has learned them.
     """
     if len(history) <= PATIENCE:
         return False
@@ -41,7 +41,7 @@ def is_collapsing(history: Sequence[Mapping[str, float]], sequence_labels: bool 
     narrow = max(ranks[-PATIENCE:]) < COLLAPSED_RANK * max(ranks)
     recovering = ranks[-1] > RISING_RANK * ranks[-1 - PATIENCE]
     learning = losses[-1] < FALLING_LOSS * min(losses[:-PATIENCE])
-    learned = sequence_labels and losses[-1] < LEARNED_LOSS * losses[0]
+    learned = few_labels and losses[-1] < LEARNED_LOSS * losses[0]
     return narrow and not (recovering or learning or learned)
 
 
@@ -117,8 +117,7 @@ class HealthCallback(TrainerCallback):
 
         logs = {f"health/{name}": value for name, value in health.summary().items()}
         history = [entry for entry in state.log_history if "health/effective_rank" in entry]
-        labels = self._probe.get("labels")
-        collapsing = is_collapsing([*history, logs], sequence_labels=labels is not None and labels.ndim == 1)
+        collapsing = is_collapsing([*history, logs], few_labels=model.get_output_embeddings() is None)
         if collapsing and not history[-1]["health/collapsing"] and state.is_world_process_zero:
             logger.warning(
                 "This run is collapsing: by step %d the effective rank has fallen from %.1f to %.1f, and the loss has "

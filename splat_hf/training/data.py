@@ -37,7 +37,8 @@ def class_names(rows: Rows) -> list[str]:
         return list(declared[0])
     spellings: dict[str, str] = {}
     for row in rows:
-        spellings.setdefault(row["label"].casefold(), row["label"])
+        for label in row["label"] if isinstance(row["label"], list) else [row["label"]]:
+            spellings.setdefault(label.casefold(), label)
         if len(spellings) > MOST_CLASSES:
             raise ValueError(f"{rows.source} has over {MOST_CLASSES:,} classes, the limit. Check the label column.")
     if fractions := [name for name in spellings if re.fullmatch(r"[+-]?\d*[.,]\d+", name)]:

@@ -6,14 +6,13 @@ from typing import Any
 
 import datasets
 import torch
-from transformers import DataCollatorForLanguageModeling, DataCollatorWithPadding, default_data_collator
+from transformers import DataCollatorForLanguageModeling, default_data_collator
 
-from ..data.labelled import Example
+from ..data.labelled import IGNORED, Example, labelled_collator
 from ..data.labelled import labelled_examples as labelled_examples
 from ..data.rows import Rows
 from ..data.tokens import batched, causal_pieces, interleave, token_pieces
 
-IGNORED = -100
 SHUFFLE_BUFFER = 1000
 
 
@@ -85,7 +84,7 @@ def build_collator(task: str, tokenizer: Any, mlm_probability: float = 0.15) -> 
         return default_data_collator
     if task == "masked_lm":
         return _MaskingCollator(tokenizer, mlm_probability=mlm_probability)
-    return DataCollatorWithPadding(tokenizer)
+    return labelled_collator(task, tokenizer)
 
 
 class _MaskingCollator(DataCollatorForLanguageModeling):

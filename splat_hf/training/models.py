@@ -8,17 +8,13 @@ from torch import nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ..configuration.config import SplatConfig
+from ..data.labelled import LABELLED_TASKS
 from ..evaluation.health import splat_modules
 from ..evaluation.loading import is_encoder, load_config
 from .arguments import Recipe, read_mapping
 from .lora import lora_config
 
-AUTO_CLASSES = {
-    "causal_lm": "AutoModelForCausalLM",
-    "masked_lm": "AutoModelForMaskedLM",
-    "classification": "AutoModelForSequenceClassification",
-    "regression": "AutoModelForSequenceClassification",
-}
+HEADS = {"causal_lm": "CausalLM", "masked_lm": "MaskedLM"} | {name: task.head for name, task in LABELLED_TASKS.items()}
 
 
 def build_config(recipe: Recipe, tokenizer: Any, classes: list[str] | None) -> Any:
@@ -37,8 +33,9 @@ def build_config(recipe: Recipe, tokenizer: Any, classes: list[str] | None) -> A
         raise ValueError("This model reads in both directions, so it would see its targets. Use --task masked_lm.")
     if recipe.labelled:
         config.pad_token_id = tokenizer.pad_token_id  # a decoder classifies from the last token that is not this one
-        config.problem_type = "single_label_classification" if classes else "regression"
-        names = _with_known_order(classes, config) if classes else ["score"]
+        config.problem_type = {"class": "single_label_classification", "number": "regression"}.get(recipe.labelled)
+        outputs = ["start", "end"] if recipe.labelled == "answers" else ["score"]
+        names = _with_known_order(classes, config) if classes else outputs
         config.id2label = dict(enumerate(names))
         config.label2id = {name: index for index, name in enumerate(names)}
     return config
@@ -58,15 +55,15 @@ def _with_known_order(classes: list[str], config: Any) -> list[str]:
 def build_model(recipe: Recipe, config: Any, weights: str | None = None) -> Any:
     """The model, with only what `recipe.tune` names left trainable. `weights` is a checkpoint of the same run."""
     unset_hf_deepspeed_config()  # under ZeRO-3 the weights would be born as empty shards; Trainer shards them later
-    auto = getattr(transformers, AUTO_CLASSES[recipe.task])
+    auto = getattr(transformers, f"AutoModelFor{HEADS[recipe.task]}")
     if recipe.model is None and weights is None:
         return auto.from_config(config, dtype=recipe.dtype)
     # Trainer's own resume ignores the key renames of plain models such as GPT-NeoX, so the weights are loaded here.
     source = weights if weights and recipe.tune != "lora" else recipe.model
     model, report = _load(auto, source, config, recipe)
-    if "score.weight" in _new_weights(report):
+    for name in {"score.weight", "qa_outputs.weight"} & _new_weights(report):
         # A decoder's last states can have a norm in the hundreds, so a random head starts out confidently wrong.
-        nn.init.zeros_(model.score.weight)
+        nn.init.zeros_(model.get_parameter(name))
     if recipe.tune == "full":
         return model
     for name, layer in splat_modules(model):
@@ -88,9 +85,19 @@ def build_model(recipe: Recipe, config: Any, weights: str | None = None) -> Any:
 
 def _load(auto: Any, source: str | None, config: Any, recipe: Recipe) -> tuple[Any, dict[str, Any]]:
     resized = bool(recipe.labelled)  # the head may have had other classes
-    return auto.from_pretrained(
+    model, report = auto.from_pretrained(
         source, config=config, dtype=recipe.dtype, ignore_mismatched_sizes=resized, output_loading_info=True
     )
+    trunk = {name for name, _ in model.named_parameters() if not _in_head(model, name)}
+    if trunk and trunk <= set(report["missing_keys"]):  # a plain Llama's question head has another name for its trunk
+        alone, found = transformers.AutoModel.from_pretrained(source, dtype=recipe.dtype, output_loading_info=True)
+        if found["missing_keys"]:
+            raise ValueError(
+                f"{source} names its weights in a way that {auto.__name__} cannot load. Use its base model."
+            )
+        model.base_model.load_state_dict(alone.state_dict())
+        report["missing_keys"] = set(report["missing_keys"]) - trunk
+    return model, report
 
 
 def _new_weights(report: dict[str, Any]) -> set[str]:

@@ -12,7 +12,9 @@ from typing import Any
 from huggingface_hub import HfApi
 from transformers import Trainer, TrainingArguments, set_seed
 
+from ..data.labelled import LABELLED_TASKS
 from ..evaluation.loading import checked_length, load_config, load_tokenizer
+from ..evaluation.prediction import head_logits
 from ..evaluation.tables import finite
 from ..export.card import write_card
 from ..export.hub import UPLOADED_ID, escape, public, table
@@ -21,7 +23,7 @@ from .arguments import Recipe, parse_arguments
 from .callbacks import HealthCallback
 from .checkpoints import checkpoints, is_complete, latest_checkpoint
 from .data import class_names, recipe_rows
-from .examples import build_collator, build_dataset, labelled_examples, masked_examples, packed_examples
+from .examples import build_collator, build_dataset, masked_examples, packed_examples
 from .lora import merged
 from .models import build_config, build_model
 from .optimizers import AddressWarmup, splat_optimizer
@@ -72,15 +74,17 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
     if recipe.model:
         load_config(recipe.model)  # a mistyped folder is a missing model, not a missing tokenizer
     tokenizer = load_tokenizer(str(recipe.tokenizer or recipe.model))
-    config = build_config(recipe, tokenizer, class_names(rows) if recipe.task == "classification" else None)
+    task = LABELLED_TASKS.get(recipe.task)
+    config = build_config(recipe, tokenizer, class_names(rows) if task and task.has_classes else None)
     collator = build_collator(recipe.task, tokenizer, recipe.mlm_probability)
 
-    settings: tuple[Any, ...] = (tokenizer, checked_length(config, recipe.max_length))
+    length = checked_length(config, recipe.max_length)
+    settings: tuple[Any, ...] = (tokenizer, length)
     examples: Any = masked_examples
     if recipe.task == "causal_lm":
         examples, settings = packed_examples, (*settings, recipe.assistant_only)
-    elif recipe.labelled:
-        examples, settings = labelled_examples, (*settings, config.label2id if recipe.labelled == "class" else None)
+    elif task:
+        examples, settings = task.examples, (*settings, config.label2id if task.has_classes else None)
     seed = args.seed if args.data_seed is None else args.data_seed
     with args.main_process_first(desc="tokenising"):
         train_set = build_dataset(examples, rows, *settings, stream_seed=seed if recipe.streaming else None)
@@ -89,10 +93,16 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
     set_seed(args.seed)
     model = build_model(recipe, config, checkpoint)
     args.dataloader_pin_memory = args.dataloader_pin_memory and args.device.type != "cpu"
-    args.label_names = ["labels"]
+    args.label_names = list(task.label_names) if task else ["labels"]
     args.remove_unused_columns = False  # a wrapper's signature may not list position_ids, which mark the documents
     args.prediction_loss_only = args.prediction_loss_only or not recipe.labelled
     args.accelerator_config.dispatch_batches = False  # batches of different lengths cannot be joined and split again
+    compute_metrics = None
+    if task and held_out:
+        from ..evaluation.metrics import prediction_scorer  # `evaluate` is slow to import
+
+        compute_metrics = prediction_scorer(held_out, tokenizer, length, config)
+        args.include_for_metrics = ["inputs"] * (task.labelled == "answers")
     trainer = Trainer(
         model=model,
         args=args,
@@ -100,8 +110,8 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
         eval_dataset=eval_set,
         data_collator=collator,
         processing_class=tokenizer,
-        compute_metrics=_compute_metrics if recipe.labelled else None,
-        preprocess_logits_for_metrics=lambda outputs, _: outputs[0] if isinstance(outputs, tuple) else outputs,
+        compute_metrics=compute_metrics,
+        preprocess_logits_for_metrics=lambda outputs, _: head_logits(outputs, len(args.label_names)),
         optimizer_cls_and_kwargs=splat_optimizer(model, args, recipe.address_learning_rate, recipe.muon),
     )
     if trainer.is_deepspeed_enabled:
@@ -119,12 +129,6 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
     if recipe.address_warmup_steps:
         trainer.add_callback(AddressWarmup(recipe.address_warmup_steps, recipe.address_warmup_factor))
     return trainer
-
-
-def _compute_metrics(prediction: Any) -> dict[str, float]:
-    from ..evaluation.metrics import task_metrics  # `evaluate` is slow to import, and only labelled tasks need it
-
-    return task_metrics(prediction.predictions, prediction.label_ids)
 
 
 def _checkpoint_to_resume(recipe: Recipe, args: TrainingArguments) -> str | None:

@@ -124,8 +124,8 @@ def test_a_classifier_that_has_learned_may_keep_few_directions():
     def history(*losses):
         return [{"health/effective_rank": 5 if i else 46, "health/probe_loss": x} for i, x in enumerate(losses)]
 
-    assert not is_collapsing(history(0.69, 0.3, 0.3, 0.3), sequence_labels=True)
-    assert is_collapsing(history(0.69, 0.3, 0.69, 0.69), sequence_labels=True)
+    assert not is_collapsing(history(0.69, 0.3, 0.3, 0.3), few_labels=True)
+    assert is_collapsing(history(0.69, 0.3, 0.69, 0.69), few_labels=True)
 
 
 @pytest.mark.parametrize(("learning_rate", "collapses"), [(3e-3, False), (1.0, True)])
