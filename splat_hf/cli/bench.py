@@ -34,7 +34,7 @@ def main(argv: list[str]) -> None:
         print(report.describe(results), report.markdown_tables(results["rows"]), sep="\n\n")
     else:
         plan, failures = Plan(**choices), []
-        results = report.open_results(path, describe_machine(plan.device, plan.dtype))
+        results = report.open_results(path, describe_machine(plan.device))
         print(f"Measuring on {results['machine']['hardware']}{f', into {path}' if path else ''}.", file=sys.stderr)
         for rows in run(plan):
             print(report.markdown_tables(rows), end="\n\n", flush=True)
@@ -44,6 +44,6 @@ def main(argv: list[str]) -> None:
             failures += [f"{row['rival']}: {row['failed']}" for row in rows if "failed" in row]
         print(report.describe(results))
         if failures:
-            raise ValueError(f"{len(failures)} case(s) failed and were not timed. {failures[0]}")
+            raise ValueError(f"{len(failures)} case(s) failed, and have no time. {failures[0]}")
     if plot:
         plot_speed(results, plot)

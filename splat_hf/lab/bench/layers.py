@@ -23,7 +23,7 @@ from ...ops.codes import concatenated_code
 from ...ops.codes_oracle import naive_signed_code
 from ...ops.mass import divide_by_mass
 from ...ops.position import rotary_frequencies, rotate
-from .measure import Rival, Workload, relative_error
+from .measure import BASELINE, Rival, Workload, relative_error
 
 HEAD_DIM = 64
 CHECKED_TOKENS = 16
@@ -167,12 +167,10 @@ def _decode(module: nn.Module, formula: Formula, x: Tensor) -> Workload:
     return Workload(forward, check)
 
 
-def layer_rivals(
-    causal: bool, width: int, batch: int, device: torch.device, dtype: torch.dtype, accelerated: bool
-) -> list[Rival]:
+def layer_rivals(causal: bool, width: int, device: torch.device, dtype: torch.dtype, accelerated: bool) -> list[Rival]:
     """SDPA and one splat block with its default options. `accelerated` adds our Triton path and fla-core."""
 
-    def prepare(module: nn.Module, formula: Formula, task: str, length: int) -> Workload:
+    def prepare(module: nn.Module, formula: Formula, task: str, length: int, batch: int) -> Workload:
         generator = torch.Generator(device).manual_seed(length)
         x = torch.randn(batch, length + (task == "decode"), width, generator=generator, device=device, dtype=dtype)
         return _decode(module, formula, x) if task == "decode" else _whole(module, formula, x, task == "train")
@@ -181,7 +179,7 @@ def layer_rivals(
         return Rival(name, functools.partial(prepare, module.to(device, dtype), formula), **traits)
 
     torch.manual_seed(0)
-    rivals = [rival("SDPA", SoftmaxAttention(width, causal), softmax_formula, quadratic=True)]
+    rivals = [rival(BASELINE, SoftmaxAttention(width, causal), softmax_formula, quadratic=True)]
     if not causal:
         return [*rivals, rival("splat", SplatAttention(width), bidirectional_formula)]
     block = CausalSplatAttention(width)

@@ -1,5 +1,6 @@
-"""The benchmark's instruments: one checked and metered run of each workload, then interleaved timings."""
+"""The benchmark's instruments: one checked run of each workload, then interleaved timings."""
 
+import contextlib
 import math
 import os
 import platform
@@ -14,12 +15,16 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...ops.triton import SWITCH
 
 TASKS = {"train": "forward + backward", "prefill": "prefill", "decode": "decode"}
+BASELINE = "SDPA"
+# A model's decoding is timed over this many tokens at once, since not every step does the same work.
+DECODED = 32
 # A turn repeats a short call, so that it is not timed only with the cold caches that the previous rival left.
 TURN_SECONDS, TURN_CALLS = 0.1, 16
 # The position of the left matrix among each operation's arguments. The right one follows it.
@@ -33,21 +38,24 @@ class Workload(NamedTuple):
     check: Callable[[Tensor], float]  # the relative error of its result, after `backward` if there is one
     backward: Callable[[Tensor], None] | None = None  # takes that result, and drops the weights' gradients afterwards
     cache_bytes: Callable[[], int] | None = None  # of the cache that the last `forward` left
+    flops: int | None = None  # given by a workload that is warm already, which spares it a metered run
+    seconds: Callable[[], float] | None = None  # of the part of the last `forward` that counts, if not all does
 
 
 class Rival(NamedTuple):
     """One way to do a case's work."""
 
     name: str
-    prepare: Callable[[str, int], Workload]  # takes a task and a length
+    prepare: Callable[[str, int, int], Workload]  # takes a task, a length and a batch size
     quadratic: bool = False  # whether its cost per token grows with the length
     triton: bool = False  # whether it runs with our Triton kernels switched on
     floor_of: str | None = None  # an earlier rival with the same matmuls, if this one hides them inside kernels
     tasks: Sequence[str] = tuple(TASKS)
+    compiled: bool = False  # whether its first run compiles it
 
 
 class Entry(NamedTuple):
-    """A workload that has passed its check, and the seconds that each timed call took."""
+    """A workload, and the seconds that each timed call took."""
 
     rival: Rival
     workload: Workload
@@ -55,16 +63,17 @@ class Entry(NamedTuple):
 
 
 class Meter(TorchDispatchMode):
-    """Counts the FLOPs of matmuls and attention, and the peak bytes of the tensors that are made under it."""
+    """Counts the FLOPs of matmuls and `attention`, and the peak bytes of the tensors that are made under it."""
 
-    def __init__(self) -> None:
+    def __init__(self, attention: bool = True) -> None:
         super().__init__()
+        self.attention = attention
         self.flops = self.live_bytes = self.peak_bytes = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        self.flops += _flops(func, args, kwargs)
+        self.flops += _flops(func, args, kwargs, self.attention)
         if not func.is_view:
             known = {storage.data_ptr() for storage in _storages((args, kwargs))}
             for storage in _storages(result):
@@ -82,12 +91,12 @@ def _storages(tree: Any) -> list[torch.UntypedStorage]:
     return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _flops(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
+def _flops(func: Any, args: Any, kwargs: dict[str, Any], attention: bool) -> int:
     name = func.overloadpacket.__name__.rstrip("_")
     if name in _MATMULS:
         left, right = args[_MATMULS[name] :][:2]
         return 2 * left.numel() * (right.shape[-1] if right.ndim > 1 else 1)
-    if name.startswith("_scaled_dot_product") and "backward" not in name:
+    if attention and name.startswith("_scaled_dot_product") and "backward" not in name:
         query, key, value = args[:3]
         named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         pairs = math.prod(query.shape[:-1]) * key.shape[-2]
@@ -106,75 +115,91 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     return error if math.isfinite(error) else math.inf
 
 
-def first_run(rival: Rival, workload: Workload, device: torch.device) -> dict[str, float]:
-    """Run a workload once, which also warms it up. Returns its "error", "flops", "peak_bytes" and "cache_bytes".
+def first_run(entry: Entry, device: torch.device, peak_memory: bool = False) -> dict[str, float]:
+    """Run a workload once. Returns its "error" and "flops", and any "peak_bytes", "cache_bytes" and "compile_seconds".
 
+    This is the entry's first timed call, unless it is metered or compiles, as any first call on a GPU may.
     Backward counts as twice forward, so that making something again earns no credit. Peak bytes are those beyond the
     weights, the inputs and any cache that was filled before.
     """
-    on_gpu = device.type == "cuda"
+    rival, workload, on_gpu = entry.rival, entry.workload, device.type == "cuda"
+    metered = workload.flops is None or (peak_memory and not on_gpu and not rival.compiled)
+    meter, found = Meter(), dict[str, float]()
+
+    def forward() -> Tensor:
+        result = workload.forward()
+        found["flops"] = meter.flops * (3 if workload.backward else 1) if workload.flops is None else workload.flops
+        return result
+
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device) if on_gpu else 0
+    before, start = torch.cuda.memory_allocated(device) if on_gpu else 0, clock(device)
     with triton_switch(rival.triton):
-        with torch.set_grad_enabled(workload.backward is not None), Meter() as meter:
-            result = workload.forward()
-            flops = meter.flops
-            if workload.backward is not None:
-                workload.backward(result)
-                flops *= 3
-        peak = torch.cuda.max_memory_allocated(device) - before if on_gpu else meter.peak_bytes
-        cache = {} if workload.cache_bytes is None else {"cache_bytes": workload.cache_bytes()}
-        return {"error": workload.check(result), "flops": flops, "peak_bytes": peak, **cache}
+        with meter if metered else contextlib.nullcontext():
+            result, seconds = _call(workload._replace(forward=forward), device)
+        if rival.compiled:
+            found["compile_seconds"] = clock(device) - start
+        elif on_gpu or metered:
+            found["peak_bytes"] = torch.cuda.max_memory_allocated(device) - before if on_gpu else meter.peak_bytes
+        else:
+            entry.seconds.append(seconds)
+        if workload.cache_bytes is not None:
+            found["cache_bytes"] = workload.cache_bytes()
+        return found | {"error": workload.check(result)}
 
 
-def _clock(device: torch.device) -> float:
+def clock(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
+def _call(workload: Workload, device: torch.device) -> tuple[Tensor, float]:
+    """The result and the seconds of one call."""
+    with torch.set_grad_enabled(workload.backward is not None):
+        start = clock(device)
+        result = workload.forward()
+        if workload.backward is not None:
+            workload.backward(result)
+        return result, clock(device) - start if workload.seconds is None else workload.seconds()
+
+
 def _take_turn(entry: Entry, device: torch.device) -> None:
-    workload, turn = entry.workload, list[float]()
-    with triton_switch(entry.rival.triton), torch.set_grad_enabled(workload.backward is not None):
+    turn = list[float]()
+    with triton_switch(entry.rival.triton):
         while len(turn) < TURN_CALLS and sum(turn) < TURN_SECONDS:
-            start = _clock(device)
-            result = workload.forward()
-            if workload.backward is not None:
-                workload.backward(result)
-            turn.append(_clock(device) - start)
-            del result
+            turn.append(_call(entry.workload, device)[1])
     entry.seconds.extend(turn)
 
 
 def interleave(groups: Sequence[Sequence[Entry]], rounds: int, seconds: float, device: torch.device) -> None:
-    """In each round every entry takes a turn. A group sits out, as a whole, once it has been timed for `seconds`."""
+    """In each round every entry takes a turn. Once a group has been timed for `seconds`, only its untimed ones do."""
     for index in range(rounds):
         for group in groups:
-            if index == 0 or sum(sum(entry.seconds) for entry in group) < seconds:
-                for entry in reversed(group) if index % 2 else group:
+            in_time = sum(sum(entry.seconds) for entry in group) < seconds
+            for entry in reversed(group) if index % 2 else group:
+                if in_time or not entry.seconds:
                     _take_turn(entry, device)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
-    """FLOPs a second in the fastest of several products of two square matrices."""
+    """FLOPs a second in the fastest product of two square matrices, by any of torch's routes that keeps the dtype."""
     left, right, product = torch.randn(3, size, size, device=device, dtype=dtype)
-    fastest = math.inf
-    for _ in range(8):
-        start = _clock(device)
-        torch.mm(left, right, out=product)
-        fastest = min(fastest, _clock(device) - start)
-    return 2 * size**3 / fastest
+    routes = [lambda: torch.mm(left, right, out=product), lambda: linear(left, right)]
+    if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # The two above send only narrower dtypes to oneDNN. They give fp32 to MKL, which is far slower on AMD.
+        routes.append(lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
+    calls = [Workload(route, lambda _: 0.0) for route in routes]
+    return 2 * size**3 / min(_call(call, device)[1] for _ in range(4) for call in calls)
 
 
-def describe_machine(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def describe_machine(device: torch.device) -> dict[str, Any]:
     """The hardware and the versions that a timing depends on."""
     packages = ["torch", "transformers", *(("triton", "fla-core") if device.type == "cuda" else ())]
     versions = {name: found.version for name in packages for found in list(metadata.distributions(name=name))[:1]}
     return {
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         "threads": torch.get_num_threads(),
-        "dtype": str(dtype).removeprefix("torch."),
         "versions": {"python": platform.python_version(), **versions},
     }
 

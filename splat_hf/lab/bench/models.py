@@ -1,20 +1,18 @@
-"""The rivals of the model benchmark: a decoder on SDPA, and the same weights with splat layers attached."""
+"""The rivals of the model benchmarks: a decoder or an encoder on SDPA, and the same weights with splat layers."""
 
 import copy
-import functools
-import math
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AutoModelForCausalLM, Cache, LlamaConfig
+from transformers import AutoModel, AutoModelForCausalLM, BertConfig, CompileConfig, GenerationConfig, LlamaConfig
 
+from ...configuration.attached import key_heads
 from ...conversion import convert
 from ...evaluation.loading import is_encoder, load_config, load_model
-from ...modeling.cache import cache_bytes, carried_cache
-from ...modeling.hosts.families import position_limit
-from .measure import Rival, Workload, relative_error
+from ...modeling.hosts.families import family_of
+from .calls import CompiledEncoderCalls, DecoderCalls, EncoderCalls
+from .measure import BASELINE, Rival
 
 SMOLLM2_135M: dict[str, Any] = {
     "vocab_size": 49152,
@@ -26,95 +24,81 @@ SMOLLM2_135M: dict[str, Any] = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
-# The check's prompt reaches this far beyond the window and the slots, and its last few tokens are decoded one by one.
-CHECKED_BEYOND, CHECKED_STEPS = 72, 3
+MINILM_L6: dict[str, Any] = {
+    "hidden_size": 384,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 12,
+    "max_position_embeddings": 8192,  # the real model has 512
+}
 
 
-def _run(model: Any, tokens: Tensor, cache: dict[str, Cache]) -> tuple[Tensor, dict[str, Cache]]:
-    """The last token's logits, and the cache."""
-    output = model(tokens, use_cache=True, logits_to_keep=1, **cache)
-    return output.logits, carried_cache(output)
+def host_config(name: str) -> Any:
+    """The config of the softmax model that `name` is, or was converted from."""
+    config = load_config(name)
+    host = getattr(config, "backbone_config", config)
+    if host is None or family_of(host).reads != "text":
+        raise ValueError(f"{name} has no softmax text model to compare with. Name one, or one converted from it.")
+    return host
 
 
-class _Model:
-    """One model's workloads. Decoding continues the cache that the last prefill of that length left."""
-
-    def __init__(self, model: Any, teacher: Any, converted: Any, batch: int) -> None:
-        self.model, self.teacher, self.window, self.batch = model, teacher, converted.window, batch
-        beyond = converted.window + converted.slots + CHECKED_BEYOND
-        self.checked_length = min(beyond, position_limit(teacher.config) or beyond)
-        self.caches: dict[int, dict[str, Cache]] = {}
-
-    def _tokens(self, length: int) -> Tensor:
-        generator = torch.Generator().manual_seed(length)
-        tokens = torch.randint(self.model.config.vocab_size, (self.batch, length), generator=generator)
-        return tokens.to(self.model.device)
-
-    @functools.cached_property
-    @torch.no_grad()
-    def error(self) -> float:
-        """How far decoding is from a prefill, and the model from its teacher within the window."""
-        tokens = self._tokens(self.checked_length)
-        logits, cache = _run(self.model, tokens[:, :-CHECKED_STEPS], {})
-        for token in tokens[:, -CHECKED_STEPS:].split(1, dim=1):
-            logits, cache = _run(self.model, token, cache)
-        errors = [relative_error(logits, _run(self.model, tokens, {})[0])]
-        if self.window and self.model is not self.teacher:
-            ours, theirs = (_run(model, tokens[:, : self.window], {})[0] for model in (self.model, self.teacher))
-            errors.append(relative_error(ours, theirs))
-        return max(errors)
-
-    def _check(self, result: Tensor) -> float:
-        return self.error if result.isfinite().all() else math.inf
-
-    def prepare(self, task: str, length: int) -> Workload:
-        tokens = self._tokens(length)
-
-        def prefill() -> Tensor:
-            self.caches.pop(length, None)
-            logits, self.caches[length] = _run(self.model, tokens, {})
-            return logits
-
-        def backward(loss: Tensor) -> None:
-            loss.backward()
-            self.model.zero_grad()
-
-        if task == "train":
-            return Workload(lambda: self.model(tokens, labels=tokens, use_cache=False).loss, self._check, backward)
-        if task == "prefill":
-            return Workload(prefill, self._check, cache_bytes=lambda: cache_bytes(*self.caches[length].values()))
-        if length not in self.caches:
-            with torch.no_grad():
-                prefill()
-        cache = self.caches.pop(length)
-        return Workload(lambda: _run(self.model, tokens[:, -1:], cache)[0], self._check)
+def default_config(case: str, longest: int) -> Any:
+    if case == "model":
+        return LlamaConfig(**SMOLLM2_135M)
+    return BertConfig(**MINILM_L6 | {"max_position_embeddings": max(MINILM_L6["max_position_embeddings"], longest)})
 
 
-def model_rivals(
-    name: str | None, batch: int, device: torch.device, dtype: torch.dtype, longest: int, steps: int
-) -> tuple[str, list[Rival]]:
-    """A label, a teacher and its conversion, which must hold `longest` tokens and `steps` more.
+def model_label(name: str | None, case: str) -> str:
+    kind, shape = ("encoder", "all-MiniLM-L6-v2") if case == "encoder" else ("model", "SmolLM2-135M")
+    return f"Converted {kind}: " + (Path(name).resolve().name if name else f"{shape}'s shape, random weights")
 
-    A converted checkpoint is timed as it is, beside its host's weights on SDPA. A softmax decoder, or with no name
-    one of random weights, gets the default conversion.
-    """
+
+def model_rivals(name: str | None, host: Any, device: torch.device, dtype: torch.dtype, compiled: bool) -> list[Rival]:
+    """A teacher of the config `host` and its conversion, and if `compiled` both again under `torch.compile`."""
+    encoder = is_encoder(host)
+    teacher, model = _pair(AutoModel if encoder else AutoModelForCausalLM, name, host, dtype)
+    for each in (teacher, model):
+        each.to(device).eval()
+        each.generation_config = GenerationConfig()  # greedy, and with no token that ends a text early
+    sides = [(BASELINE, teacher, True), ("splat", model, bool(model.config.softmax_layers))]
+    calls = EncoderCalls if encoder else DecoderCalls
+    rivals = [Rival(label, calls(each, teacher).prepare, quadratic) for label, each, quadratic in sides]
+    if not compiled:
+        return rivals
+    for (label, _, quadratic), twin in zip(
+        sides, (teacher, model) if encoder else _compiling(teacher, model), strict=True
+    ):
+        prepare = (CompiledEncoderCalls if encoder else DecoderCalls)(twin, teacher).prepare
+        task = "prefill" if encoder else "decode"
+        rivals.append(Rival(f"{label}, compiled", prepare, quadratic, tasks=(task,), compiled=True))
+    return rivals
+
+
+def _pair(auto: Any, name: str | None, host: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    """A converted checkpoint is taken as it is, beside its host's weights. Any other gets the default conversion."""
     torch.manual_seed(0)
-    config = LlamaConfig(**SMOLLM2_135M) if name is None else load_config(name)
-    if is_encoder(config) or (host := getattr(config, "backbone_config", config)) is None:
-        raise ValueError(f"{name} has no softmax decoder to compare with. Name a decoder, or one converted from it.")
-    if (limit := position_limit(host)) is not None and longest + steps > limit:
-        raise ValueError(f"{name} has {limit} learned positions. Use --lengths of at most {limit - steps}.")
-    teacher = (
-        AutoModelForCausalLM.from_config(config) if name is None else load_model(AutoModelForCausalLM, name, "cpu")
-    )
-    if host is config:
-        model = convert(teacher)
+    if name is None:
+        given = auto.from_config(copy.deepcopy(host), dtype=dtype)
     else:
-        model, teacher = teacher, AutoModelForCausalLM.from_config(copy.deepcopy(host), attn_implementation="sdpa")
-        teacher.load_state_dict({key: weight for key, weight in model.state_dict().items() if ".splat." not in key})
-    teacher, model = teacher.to(device, dtype).eval(), model.to(device, dtype).eval()
-    label = Path(name).resolve().name if name else "SmolLM2-135M's shape, random weights"
-    return f"Converted model: {label}", [
-        Rival("SDPA", _Model(teacher, teacher, model.config, batch).prepare, quadratic=True),
-        Rival("splat", _Model(model, teacher, model.config, batch).prepare, bool(model.config.softmax_layers)),
-    ]
+        given = load_model(auto, name, "cpu", str(dtype).removeprefix("torch."))
+    if given.config.model_type == "splat":
+        teacher = auto.from_config(copy.deepcopy(host), attn_implementation="sdpa", dtype=dtype)
+        teacher.load_state_dict({key: weight for key, weight in given.state_dict().items() if ".splat." not in key})
+        return teacher, given
+    # Untrained, it would have no scorer and shut gates, and so less to do than a real conversion.
+    model = convert(given)
+    model.config.update({"calibrated": True, "untrained": False})
+    if not is_encoder(host):
+        model.config.slot_shares = [[1.0] * key_heads(host)] * host.num_hidden_layers
+    model.build_layers()
+    return given, model
+
+
+def _compiling(teacher: Any, model: Any) -> tuple[Any, Any]:
+    """Twins of the two decoders, on the same weights, whose `generate` compiles its step with the same options."""
+    teacher, model = (copy.deepcopy(each, {id(x): x for x in each.parameters()}) for each in (teacher, model))
+    config = CompileConfig(dynamic=False)
+    config._compile_all_devices = True
+    model.generation_config.update(cache_implementation="static", compile_config=config)
+    teacher.generation_config = model.generation_config
+    return teacher, model

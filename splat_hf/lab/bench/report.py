@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ...export.hub import escape, table
-from .measure import TASKS
+from .measure import BASELINE, TASKS
 
 Row = dict[str, Any]
 Results = dict[str, Any]  # {"machine": ..., "rows": [Row, ...]}
 
-BASELINE = "SDPA"
 # Linear time is judged by the time per token at the longest length, over that at this one.
 GROWTH_FROM = 2048
 _ROW_KEYS = {"case", "subject", "task", "length", "tokens", "rival", "started"}
@@ -27,6 +26,10 @@ def read_results(path: Path) -> Results:
         valid = False
     if not valid:
         raise ValueError(f"{path} does not hold the results of `splat-hf bench`. Name another file with --results.")
+    if dtype := results["machine"].pop("dtype", None):  # release 0.2.0 kept one dtype a file, and batches in labels
+        for row in results["rows"]:
+            row["subject"], _, batch = row["subject"].partition(", batch ")
+            row |= {"dtype": dtype, "batch": int(batch or 1)}
     return results
 
 
@@ -46,10 +49,12 @@ def open_results(path: Path | None, machine: dict[str, Any]) -> Results:
 
 def merge(results: Results, rows: Sequence[Row]) -> None:
     """All rivals of a length are replaced together, so that no ratio between rivals spans two runs."""
-    replaced = {(row["subject"], row["task"], row["length"]) for row in rows}
-    kept = [row for row in results["rows"] if (row["subject"], row["task"], row["length"]) not in replaced]
-    tasks = list(TASKS)
-    results["rows"] = sorted([*kept, *rows], key=lambda row: (row["subject"], tasks.index(row["task"]), row["length"]))
+    replaced = set(map(_place, rows))
+    results["rows"] = sorted([*(row for row in results["rows"] if _place(row) not in replaced), *rows], key=_place)
+
+
+def _place(row: Row) -> tuple[Any, ...]:
+    return row["subject"], row["dtype"], list(TASKS).index(row["task"]), row["batch"], row["length"]
 
 
 def write_results(results: Results, path: Path) -> None:
@@ -62,15 +67,22 @@ def write_results(results: Results, path: Path) -> None:
 
 
 def by_table(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
-    """The rows of each subject and task."""
+    """The rows of each subject, task, dtype and batch size, under the subject and a caption that names the rest."""
     tables: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
-        tables.setdefault((row["subject"], row["task"]), []).append(row)
+        caption = f"{TASKS[row['task']]}, {row['dtype']}" + f", {row['batch']} rows" * (row["batch"] > 1)
+        tables.setdefault((row["subject"], caption), []).append(row)
     return tables
 
 
-def per_token(row: Row) -> float:
-    return row["seconds"] / row["tokens"]
+def throughput(row: Row) -> float:
+    """Tokens a second, over all rows of the batch."""
+    return row["tokens"] / row["seconds"]
+
+
+def conversations(row: Row) -> float:
+    """How many caches of this row's length fit in a gigabyte."""
+    return 1e9 * row["batch"] / row["cache_bytes"]
 
 
 def speedup(row: Row, rows: Sequence[Row]) -> float | None:
@@ -86,7 +98,7 @@ def growth(rows: Sequence[Row]) -> dict[str, tuple[int, float]]:
     timed = [row for row in rows if "seconds" in row]
     bases = {(row["rival"], row["started"]): row for row in timed if row["length"] == GROWTH_FROM}
     return {
-        row["rival"]: (row["length"], per_token(row) / per_token(bases[row["rival"], row["started"]]))
+        row["rival"]: (row["length"], throughput(bases[row["rival"], row["started"]]) / throughput(row))
         for row in sorted(timed, key=lambda row: row["length"])
         if row["length"] > GROWTH_FROM and (row["rival"], row["started"]) in bases
     }
@@ -96,29 +108,32 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _cells(row: Row, rows: Sequence[Row]) -> dict[str, str]:
+def _cells(row: Row, rows: Sequence[Row]) -> dict[str, str | None]:
     # The floor is the time that the row's FLOPs would take in one large matmul.
     ratio, floor = speedup(row, rows), (row.get("flops") or 0) / row["matmul_flops_per_second"]
-    cells = {
+    return {
         "tokens": f"{row['length']:,}",
         "rival": row["rival"],
-        "µs a token": _number(1e6 * per_token(row)),
-        "speed over SDPA": "-" if ratio is None else f"{ratio:.2f}×",
-        "share of floor": f"{floor / row['seconds']:.0%}" if floor else "-",
-        "peak MiB": _number(row["peak_bytes"] / 2**20),
+        "tokens a second": _number(throughput(row)),
+        "speed over SDPA": None if ratio is None else f"{ratio:.2f}×",
+        "conversations a GB": _number(conversations(row)) if "cache_bytes" in row else None,
+        "cache MiB": _number(row["cache_bytes"] / 2**20) if "cache_bytes" in row else None,
+        "share of floor": f"{floor / row['seconds']:.0%}" if floor else None,
+        "peak MiB": _number(row["peak_bytes"] / 2**20) if "peak_bytes" in row else None,
+        "seconds to compile": _number(row["compile_seconds"]) if "compile_seconds" in row else None,
+        "error": f"{row['error']:.0e}",
+        "calls": str(row["calls"]),
     }
-    if "cache_bytes" in row:
-        cells["cache MiB"] = _number(row["cache_bytes"] / 2**20)
-    return cells | {"error": f"{row['error']:.0e}", "calls": str(row["calls"])}
 
 
 def markdown_tables(rows: Sequence[Row]) -> str:
-    """One table for each subject and task, followed by what was not timed and why."""
+    """Each table, without its empty columns, followed by what was not timed and why."""
     parts = []
-    for (subject, task), group in by_table(rows).items():
-        parts.append(f"### {escape(subject)}: {TASKS[task]}")
+    for (subject, caption), group in by_table(rows).items():
+        parts.append(f"### {escape(subject)}: {escape(caption)}")
         if lines := [_cells(row, group) for row in group if "seconds" in row]:
-            parts.append(table(list(lines[0]), [list(line.values()) for line in lines]))
+            header = [name for name in lines[0] if any(line[name] for line in lines)]
+            parts.append(table(header, [[line[name] or "-" for name in header] for line in lines]))
         notes = [
             f"{rival}: a token at {length:,} costs {ratio:.2f}× one at {GROWTH_FROM:,}."
             for rival, (length, ratio) in growth(group).items()
@@ -132,10 +147,15 @@ def markdown_tables(rows: Sequence[Row]) -> str:
 
 
 def describe(results: Results) -> str:
-    """The hardware, the versions and the measured matmul rate, in one line."""
+    """The hardware, the versions and each dtype's measured matmul rate, in one line."""
     machine = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    rates = sorted({round(row["matmul_flops_per_second"] / 1e9) for row in results["rows"]})
-    span = " to ".join(f"{rate:,}" for rate in dict.fromkeys(rates[:1] + rates[-1:]))
+    rates: dict[str, set[int]] = {}
+    for row in results["rows"]:
+        rates.setdefault(row["dtype"], set()).add(round(row["matmul_flops_per_second"] / 1e9))
+    spans = ", ".join(
+        " to ".join(f"{rate:,}" for rate in sorted({min(found), max(found)})) + f" GFLOP/s in {dtype}"
+        for dtype, found in rates.items()
+    )
     threads = f"{machine['threads']} thread{'s' * (machine['threads'] > 1)}"
-    return f"{machine['hardware']}, {threads}, {machine['dtype']}; {versions}. A large matmul ran at {span} GFLOP/s."
+    return f"{machine['hardware']}, {threads}; {versions}. The fastest large matmul ran at {spans}."

@@ -8,13 +8,15 @@ from typing import NamedTuple
 import torch
 
 from .layers import layer_rivals
-from .measure import TASKS, TURN_CALLS, Entry, Rival, first_run, interleave, matmul_rate, triton_switch
-from .models import model_rivals
+from .measure import DECODED, TASKS, Entry, Rival, first_run, interleave, matmul_rate, triton_switch
+from .models import model_label, model_rivals
 from .plan import Plan
 from .report import Row
 
 # The largest relative error that passes. It leaves room for rounding through all the layers of a model.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+# Each compiled rival, length and batch is one more graph of the same code. Past its limit, torch runs it eagerly.
+MOST_GRAPHS = 1024
 
 
 class Subject(NamedTuple):
@@ -26,40 +28,39 @@ class Subject(NamedTuple):
 
 
 def _subject(plan: Plan, case: str) -> Subject:
-    if case == "model":
-        longest = max(length for task in plan.tasks for length in [0, *plan.lengths_of(case, task)])
-        steps = 1 + plan.rounds * TURN_CALLS if "decode" in plan.tasks else 0
-        label, rivals = model_rivals(plan.model, plan.batch, plan.device, plan.dtype, longest, steps)
-    else:
-        label = f"{case.capitalize()} block, width {plan.width}"
-        rivals = layer_rivals(
-            case == "causal", plan.width, plan.batch, plan.device, plan.dtype, plan.device.type != "cpu"
-        )
-    return Subject(case, label + (f", batch {plan.batch}" if plan.batch > 1 else ""), rivals)
+    if case in plan.hosts:
+        rivals = model_rivals(plan.model, plan.hosts[case], plan.device, plan.dtype, plan.compile)
+        return Subject(case, model_label(plan.model, case), rivals)
+    rivals = layer_rivals(case == "causal", plan.width, plan.device, plan.dtype, plan.device.type != "cpu")
+    return Subject(case, f"{case.capitalize()} block, width {plan.width}", rivals)
 
 
 def run(plan: Plan) -> Iterator[list[Row]]:
-    """Yields the rows of one subject and task at a time, all of whose lengths and rivals were interleaved."""
-    subjects = [_subject(plan, case) for case in dict.fromkeys(plan.cases)]  # so a wrong model name fails at once
+    """Yields the rows of one subject, task and batch size at a time, whose lengths and rivals were interleaved."""
+    # All are built first, so that a checkpoint that cannot be loaded fails at once.
+    subjects = [_subject(plan, case) for case in plan.cases if any(plan.lengths_of(case, task) for task in plan.tasks)]
     rate = matmul_rate(plan.device, plan.dtype, plan.matmul_size)
     for subject in subjects:
         for task in TASKS:  # in this order, so that decoding finds the prefill's cache
             if task in plan.tasks and plan.lengths_of(subject.case, task):
-                yield measure(plan, subject, task, rate)
+                for batch in plan.batches_of(task):
+                    yield measure(plan, subject, task, batch, rate)
 
 
-def measure(plan: Plan, subject: Subject, task: str, rate: float) -> list[Row]:
-    """A row that is `skipped` or `failed` says why, and has no time."""
-    shared = {"case": subject.case, "subject": subject.label, "task": task, "matmul_flops_per_second": rate}
-    shared["started"] = datetime.now(UTC).isoformat(timespec="milliseconds")
+@torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS, accumulated_recompile_limit=MOST_GRAPHS)
+def measure(plan: Plan, subject: Subject, task: str, batch: int, rate: float) -> list[Row]:
+    """A row that is `skipped` or `failed` says why, and has no time. The others' `seconds` are those of `tokens`."""
+    shared = {"case": subject.case, "subject": subject.label, "dtype": str(plan.dtype).removeprefix("torch.")}
+    shared |= {"task": task, "started": datetime.now(UTC).isoformat(timespec="milliseconds")}
     rows: dict[tuple[int, str], Row] = {}
     groups: dict[int, list[Entry]] = {}
     for length in plan.lengths_of(subject.case, task):
+        tokens = batch * (length if task != "decode" else DECODED if subject.case == "model" else 1)
+        sizes = {"batch": batch, "length": length, "tokens": tokens, "matmul_flops_per_second": rate}
         for rival in subject.rivals:
             if task not in rival.tasks:
                 continue
-            tokens = plan.batch * (1 if task == "decode" else length)
-            row = rows[length, rival.name] = shared | {"length": length, "tokens": tokens, "rival": rival.name}
+            row = rows[length, rival.name] = {**shared, **sizes, "rival": rival.name}
             if entry := _admit(plan, rival, row):
                 groups.setdefault(length, []).append(entry)
                 if rival.floor_of is not None:
@@ -73,14 +74,14 @@ def measure(plan: Plan, subject: Subject, task: str, rate: float) -> list[Row]:
 
 
 def _admit(plan: Plan, rival: Rival, row: Row) -> Entry | None:
-    """Check and meter one workload into its row. Returns it only if it may be timed."""
+    """Check and meter one workload into its row. Returns it only if its times may be reported."""
     if rival.quadratic and row["length"] > plan.softmax_limit:
-        row["skipped"] = f"softmax is capped at {plan.softmax_limit:,} tokens"
+        row["skipped"] = f"softmax is capped at {plan.softmax_limit:,} tokens by --softmax-limit"
         return None
     try:
         with triton_switch(rival.triton):
-            workload = rival.prepare(row["task"], row["length"])
-        measured = first_run(rival, workload, plan.device)
+            entry = Entry(rival, rival.prepare(row["task"], row["length"], row["batch"]), [])
+        measured = first_run(entry, plan.device, plan.peak_memory)
     except torch.OutOfMemoryError:
         row["skipped"] = "out of memory"
         return None
@@ -91,4 +92,4 @@ def _admit(plan: Plan, rival: Rival, row: Row) -> Entry | None:
         row["failed"] = f"wrong result: its relative error is {measured['error']:.2g}"
         return None
     row |= measured
-    return Entry(rival, workload, [])
+    return entry

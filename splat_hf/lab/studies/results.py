@@ -61,7 +61,7 @@ def run_missing(
     if any(row["data"] != digest for row in stored() if row["study"] == study.name):
         raise ValueError(f"{path} holds runs on other data, or of another teacher. Name another file with --results.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    shared = {"settings": _recorded(settings), "data": digest, "machine": describe_machine(device, torch.float32)}
+    shared = {"settings": _recorded(settings), "data": digest, "machine": describe_machine(device)}
     run = None
     for seed in dict.fromkeys(seeds):
         for arm in dict.fromkeys(arms):
