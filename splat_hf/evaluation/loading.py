@@ -12,7 +12,7 @@ from ..modeling.hosts.families import position_limit
 MAX_LENGTH = 2**22
 
 
-def load_config(name: str) -> Any:
+def load_config(name: str, revision: str | None = None) -> Any:
     """The config of a folder or Hub model. A mistyped folder is reported as one, without a request to the Hub."""
     path = Path(name)
     if path.is_dir() and not (path / "config.json").is_file():
@@ -22,7 +22,7 @@ def load_config(name: str) -> Any:
     if not path.is_dir() and (is_local(name) or not HUB_ID.fullmatch(name) or ("/" in name and path.parent.is_dir())):
         raise FileNotFoundError(f"No such model folder: {name}.")
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except OSError as error:
         cause = str(error).splitlines()[0]
         raise OSError(f"Cannot read the model {name!r}, as a folder or from the Hub: {cause}") from error
@@ -32,11 +32,11 @@ def load_config(name: str) -> Any:
         raise ValueError(f"{name} needs its own code: its architecture does not ship with Transformers.") from error
 
 
-def load_tokenizer(name: str, padding: bool = True) -> Any:
+def load_tokenizer(name: str, padding: bool = True, revision: str | None = None) -> Any:
     """The tokenizer stored with a model. With `padding`, one that has no pad token pads with its end-of-text token."""
     missing = f"No tokenizer could be read from {name!r}. Save one there, or name another if there is an option for it."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise ValueError(missing) from error
     # Given a config but no tokenizer files, Transformers builds some tokenizers with an empty vocabulary.
@@ -88,4 +88,5 @@ def is_encoder(config: Any) -> bool:
     host = config.get_text_config()
     if host.model_type == "splat":
         return not host.is_causal
-    return type(host) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(host, "is_decoder", False)
+    decodes = getattr(host, "is_decoder", False) or config.is_encoder_decoder
+    return type(host) in MODEL_FOR_MASKED_LM_MAPPING and not decodes

@@ -53,7 +53,7 @@ class SavingMixin(ShipsCode):
     def _share_host_renames(self: Any) -> None:
         """Some hosts rename keys between file and model, looked up by class name, which all our hosts share."""
         renames = get_checkpoint_conversion_mapping(self.host_class.__name__)
-        renames = renames or get_checkpoint_conversion_mapping(self.config.get_text_config().model_type)
+        renames = renames or get_checkpoint_conversion_mapping((self.config.backbone_config or self.config).model_type)
         # Llama's question head, and those like it, call the trunk `transformer`. Their other heads call it `model`.
         other = {"model": "transformer", "transformer": "model"}.get(self.base_model_prefix)
         if other and not hasattr(self, other) and "QuestionAnswering" in f"{type(self)}{self.config.architectures}":

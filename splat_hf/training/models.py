@@ -27,8 +27,8 @@ def build_config(recipe: Recipe, tokenizer: Any, classes: list[str] | None) -> A
         given = {key: float(v) if re.fullmatch(r"\d+e-?\d+", str(v)) else v for key, v in given.items()}
         tokens = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("pad", "bos", "eos")}
         config = SplatConfig(**{"vocab_size": len(tokenizer), "is_causal": recipe.task == "causal_lm"} | tokens | given)
-    if len(tokenizer) > config.vocab_size:
-        raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, but the model embeds only {config.vocab_size}.")
+    if len(tokenizer) > (embedded := config.get_text_config().vocab_size):
+        raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, but the model embeds only {embedded}.")
     if recipe.task == "causal_lm" and is_encoder(config):
         raise ValueError("This model reads in both directions, so it would see its targets. Use --task masked_lm.")
     if recipe.labelled:
