@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from .address import SHORTEST, along_sphere_, inverse_norm, is_sharp, oriented_code, scaled_anchors
-from .precision import NEGLIGIBLE, cast, matmul_dtype, state_dtype
+from .precision import NEGLIGIBLE, cast, matmul_dtype, no_autocast, state_dtype
 from .triton import fused_code, use_triton_address
 
 
@@ -22,16 +23,18 @@ def concatenated_code(x: Tensor, anchors: Tensor, temperature: float | Tensor) -
     return oriented_code(x, anchors, temperature, token_major=True).flatten(2)
 
 
-def step_directions(anchors: Tensor, temperature: float | Tensor) -> Tensor:
-    """The scaled anchors as [H, D, K], for `step_code`."""
-    return scaled_anchors(anchors, temperature).mT
+def step_codes(query: Tensor, key: Tensor, anchors: Tensor, temperature: float) -> Tensor:
+    """The `concatenated_code` of one token's query and key [B, 1, H·D], as [2, B, 1, 1, H·2K], with no gradient.
 
-
-def step_code(x: Tensor, directions: Tensor) -> Tensor:
-    """The oriented code [H, T, 2K] of x [H, T, D], in the fewest calls and with no gradient."""
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(SHORTEST)
-    logits = torch.bmm(x, directions).div_(norm)
-    return torch.cat([logits, -logits], dim=-1).softmax(dim=-1)
+    Calls are most of its time, so the two share theirs. The logits are scaled, as they are fewer than the anchors.
+    """
+    anchors = cast(anchors, state_dtype(anchors)).mT
+    heads, width, count = anchors.shape
+    x = cast(torch.cat([query, key]), anchors.dtype).view(-1, heads, width).transpose(0, 1)
+    norms = (vector_norm(x, dim=2, keepdim=True) * vector_norm(anchors, dim=1, keepdim=True)).clamp_min_(SHORTEST**2)
+    with no_autocast(x):
+        logits = torch.baddbmm(norms, x, anchors, beta=0, alpha=1 / temperature).div_(norms).transpose(0, 1)
+    return torch.cat([logits, logits.neg()], dim=-1).softmax(dim=-1).view(2, query.shape[0], 1, 1, 2 * heads * count)
 
 
 class _UnitVectors(torch.autograd.Function):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .precision import no_autocast
+from .precision import cast, no_autocast
 from .scan import first_state
 from .triton import fused_step, use_triton
 
@@ -21,9 +21,21 @@ def may_overwrite(state: Tensor) -> bool:
     return torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or not state.is_inference()
 
 
+def step_positions_(bounds: Tensor, position_ids: Tensor | None, live: Tensor | None) -> Tensor | None:
+    """Move the `next_positions` [B, 1, 2] past one token, in place. Returns that token's `document_starts`."""
+    starts = None
+    if position_ids is not None:
+        starts, given = position_ids.clamp(*bounds.unbind(-1)) != position_ids, position_ids.unsqueeze(-1)
+        if live is not None:
+            starts, given = starts & live, torch.where(live.unsqueeze(-1), given, bounds)
+        bounds.copy_(given)
+    bounds.add_(1 if live is None else pad(live.unsqueeze(-1), (0, 1), value=True))
+    return starts
+
+
 def step_decay(state: Tensor, log_decay: Tensor | None, starts: Tensor | None, in_place: bool) -> Tensor:
     """The state [B, H, F, ·] after one token's decay [B, H, 1] and document start [B, 1]."""
-    factor = None if log_decay is None else log_decay.to(state.dtype).exp()
+    factor = None if log_decay is None else cast(log_decay, state.dtype).exp()
     if starts is not None:
         kept = ~starts.unsqueeze(1)
         factor = kept.to(state.dtype) if factor is None else factor * kept
@@ -33,19 +45,21 @@ def step_decay(state: Tensor, log_decay: Tensor | None, starts: Tensor | None, i
 
 
 def step_read(code: Tensor, state: Tensor) -> Tensor:
-    """code [B, H, G, F] @ state [B, H, F, V].
+    """code [B, H·G, 1, F] @ state [B, H, F, V], as [B, H·G, 1, V].
 
     CPU threads each write a run of a large state's rows. Here each reads its own run again: one product would pull all
     the rows into one core's cache, which takes several times as long.
     """
-    if torch.compiler.is_compiling() or not state.is_cpu or not state.numel():
-        return code @ state
     batch, heads, width, columns = state.shape
+    if code.shape[1] != heads:
+        return (code.reshape(batch, heads, code.shape[1] // heads, width) @ state).view(*code.shape[:3], columns)
+    if torch.compiler.is_compiling() or not (state.is_cpu and batch):
+        return code @ state
     runs = math.gcd(width, max(min(torch.get_num_threads() // (batch * heads), width * columns // THREAD_SHARE), 1))
     if runs == 1:
         return code @ state
-    rows = code.reshape(batch * heads, -1, runs, width // runs).transpose(1, 2).flatten(0, 1)
-    return torch.bmm(rows, state.reshape(len(rows), -1, columns)).view(batch, heads, runs, -1, columns).sum(dim=2)
+    reads = torch.bmm(code.reshape(-1, 1, width // runs), state.reshape(-1, width // runs, columns))
+    return reads.view(batch, heads, runs, columns).sum(dim=2, keepdim=True)
 
 
 def scan_step(
@@ -60,14 +74,12 @@ def scan_step(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`causal_scan` for T = 1. With gradients off it updates `state` in place. One token has no chunks to size."""
     state = first_state(key, value, state, mass=True)
-    batch, heads, width, columns = state.shape
     in_place = may_overwrite(state)
     if in_place and use_triton(state):
         return fused_step(query, key, value, log_decay, starts, state)
     state = step_decay(state, log_decay, starts, in_place)
-    write = key.to(state.dtype).mT, pad(value.to(state.dtype), (0, 1), value=1.0)
+    write = cast(key, state.dtype).mT, torch.constant_pad_nd(cast(value, state.dtype), (0, 1), 1.0)
     state = state.addcmul_(*write) if in_place else state.addcmul(*write)
     with no_autocast(state):
-        read = step_read(query.to(state.dtype).reshape(batch, heads, query.shape[1] // heads, width), state)
-    read = read.view(*query.shape[:3], columns)
+        read = step_read(cast(query, state.dtype), state)
     return read[..., :-1], read[..., -1], state

@@ -176,7 +176,7 @@ def layer_rivals(causal: bool, width: int, device: torch.device, dtype: torch.dt
         return _decode(module, formula, x) if task == "decode" else _whole(module, formula, x, task == "train")
 
     def rival(name: str, module: nn.Module, formula: Formula, **traits: Any) -> Rival:
-        return Rival(name, functools.partial(prepare, module.to(device, dtype), formula), **traits)
+        return Rival(name, functools.partial(prepare, module.to(device, dtype).eval(), formula), **traits)
 
     torch.manual_seed(0)
     rivals = [rival(BASELINE, SoftmaxAttention(width, causal), softmax_formula, quadratic=True)]

@@ -14,13 +14,13 @@ from transformers import initialization
 from transformers.cache_utils import Cache
 
 from ...configuration.blocks import CausalOptions, check_option
-from ...ops.codes import concatenated_code, step_code, step_directions, unit_vectors
+from ...ops.codes import concatenated_code, step_codes, unit_vectors
 from ...ops.delta import delta_scan, delta_step
 from ...ops.mass import divide_by_mass
 from ...ops.position import document_starts, live_tokens, next_positions, previous_tokens, zero_padding
-from ...ops.precision import cast, no_autocast, span_length, state_dtype
+from ...ops.precision import cast, span_length, state_dtype
 from ...ops.scan import causal_scan
-from ...ops.step import scan_step
+from ...ops.step import scan_step, step_positions_
 from ..cache import State, state_layer
 from .codebook import CodebookLayer, are_plain, check_input, join_tokens, optional_parameter, split_tokens
 
@@ -113,25 +113,30 @@ class CausalSplatAttention(CodebookLayer):
 
         def run(before: "State | None", count: int) -> "tuple[Tensor, State]":
             state = dict(before or {})
+            if before and _is_eager_step(x, position_ids):
+                return self._step(x, live, position_ids, state), state
             bounds = next_positions(position_ids, live, x, state.get("positions"))
             starts = document_starts(position_ids, live, x, bounds)
             state["positions"] = bounds[:, count : count + 1].clone()
             if count < x.shape[1]:
                 return self._replay(x, live, starts, state, record, count), state
-            if count == 1 and before and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
-                return self._step(x, live, starts, state), state
             return self._attend(x, live, starts, state, record), state
 
-        return self.dropout(layer.advance(run, x.shape[1]))
+        output = layer.advance(run, x.shape[1])
+        return self.dropout(output) if self.dropout.training else output
 
-    def _step(self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: State) -> Tensor:
+    def _step(self, x: Tensor, live: Tensor | None, position_ids: Tensor | None, state: State) -> Tensor:
         """One token, in the fewest calls."""
         with torch.inference_mode():  # which spares each call the bookkeeping of views that `no_grad` keeps
-            advanced = dict(state)
+            # A CPU answers without a wait, and most steps have no padding and start no document.
+            live = None if live is None or (x.is_cpu and live.all()) else live
+            advanced, starts = dict(state), step_positions_(state["positions"], position_ids, live)
+            starts = None if starts is None or (x.is_cpu and not starts.any()) else starts
             read, _ = self._scan(self._access(x, live, starts, advanced, step=True), starts, advanced)
+            value = self.v_proj(cast(read, x.dtype))
         # A tensor made in inference mode could not be changed outside it, so the new ones are copied.
         state |= {name: tensor.clone() for name, tensor in advanced.items() if tensor is not state[name]}
-        return self.o_proj(self.v_proj(cast(read, x.dtype)))
+        return self.o_proj(value)
 
     def _attend(
         self, x: Tensor, live: Tensor | None, starts: Tensor | None, state: State, record: list[_Access] | None = None
@@ -180,8 +185,7 @@ class CausalSplatAttention(CodebookLayer):
             previous, state["previous"] = previous_tokens(x, live, starts, state.get("previous"))
             shares = cast(self.shift, x.dtype).chunk(len(_INITIAL_SHIFT))
             for_query, for_key, value = (torch.lerp(x, previous, share) for share in shares)
-        codes = self._address(self.q_proj(for_query), self.k_proj(for_key), step)
-        query, key = (zero_padding(code, live).unsqueeze(1) for code in codes)
+        query, key = self._address(self.q_proj(for_query), self.k_proj(for_key), live, step)
         log_decay = None
         if self.decay_weight is not None:
             log_decay = -softplus(_gate(x, self.decay_weight, self.decay_bias))
@@ -189,17 +193,16 @@ class CausalSplatAttention(CodebookLayer):
         beta = None if self.beta_weight is None else _gate(x, self.beta_weight, self.beta_bias).sigmoid()
         return _Access(query, key, value.unsqueeze(1), log_decay, beta)
 
-    def _address(self, query: Tensor, key: Tensor, step: bool) -> tuple[Tensor, ...]:
-        """The codes of both. A decode step codes the two in few calls."""
+    def _address(self, query: Tensor, key: Tensor, live: Tensor | None, step: bool) -> tuple[Tensor, ...]:
+        """The codes of both, [B, 1, T, F], with zeros for padding."""
+        codebooks = self.anchors, self.options.temperature
         if not step:
-            return tuple(concatenated_code(x, self.anchors, self.options.temperature) for x in (query, key))
-        directions = step_directions(self.anchors, self.options.temperature)
-        both = cast(torch.cat([query, key]), directions.dtype).view(-1, *directions.shape[:2]).transpose(0, 1)
-        with no_autocast(both):
-            return step_code(both, directions).transpose(0, 1).reshape(2, len(query), 1, -1).unbind()
+            return tuple(zero_padding(concatenated_code(x, *codebooks), live).unsqueeze(1) for x in (query, key))
+        codes = step_codes(query, key, *codebooks)
+        return (codes if live is None else codes.mul_(live.view(-1, 1, 1, 1))).unbind()
 
     def _scan(self, access: _Access, starts: Tensor | None, state: State) -> tuple[Tensor, Tensor | None]:
-        """Advance the memory in `state`. Returns the reads [B, T, W], and their masses if any."""
+        """Advance the memory in `state`. Returns the reads [B, T, W], and their masses [B, 1, T] if any."""
         query, key, value, log_decay, beta = access
         context: dict[str, Any] = {"log_decay": log_decay, "starts": starts, "state": state.get("memory")}
         context["chunk_size"] = self.options.chunk_size
@@ -209,7 +212,7 @@ class CausalSplatAttention(CodebookLayer):
             return read.squeeze(1), None
         scan = scan_step if key.shape[2] == 1 else causal_scan
         numerator, mass, state["memory"] = scan(query, key, value, **context)
-        return divide_by_mass(numerator.squeeze(1), mass.squeeze(1), MASS_FLOOR), mass.squeeze(1)
+        return divide_by_mass(numerator, mass, MASS_FLOOR).squeeze(1), mass
 
     @torch.no_grad()
     def diagnose(
@@ -228,9 +231,15 @@ class CausalSplatAttention(CodebookLayer):
         access = self._access(x, live, starts, {})
         _, mass = self._scan(access, starts, {})
         live = torch.ones_like(x[..., 0], dtype=torch.bool) if live is None else live
-        mass = torch.ones_like(live, dtype=state_dtype(x)) if mass is None else mass
+        mass = torch.ones_like(live, dtype=state_dtype(x)) if mass is None else mass[:, 0]
         codes = access.key[:, 0][live].unflatten(-1, (self.options.num_codebooks, -1))
         return {"codes": codes, "anchors": self.anchors.detach(), "mass": mass[live]}
+
+
+def _is_eager_step(x: Tensor, position_ids: Tensor | None) -> bool:
+    """Whether x is one token that needs no graph. Positions of a wrong shape are left to the path that refuses them."""
+    fits = position_ids is None or position_ids.shape in ((1, 1), (x.shape[0], 1))
+    return x.shape[1] == 1 and fits and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
 
 
 def _gate(x: Tensor, weight: Tensor, bias: Any) -> Tensor:
