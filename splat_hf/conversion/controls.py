@@ -14,7 +14,7 @@ from ..ops.rotary import turn
 from .teacher import in_mode, splat_sites
 
 CONVERTED, SLOTS_ALONE, KEYDIFF, WINDOW = "converted", "slots alone", "KeyDiff", "plain window"
-ENTRY_NUMBERS = 14  # bytes beside an entry's key and value: its standing, position and head
+ENTRY_NUMBERS = 12  # bytes beside an entry's key and value: its rank, level and position
 
 
 class KeyDiff(nn.Module):
@@ -25,9 +25,9 @@ class KeyDiff(nn.Module):
         self.site, self.total = site, torch.zeros(())
 
     def forward(self, key: Tensor, value: Tensor, rank: Tensor) -> Tensor:
-        key = key.float()
+        key = key.float() * (rank >= 0).unsqueeze(-1)
         key = key if self.site.embedding is None else turn(key, *self.site.rotary(key).angles(rank))
-        sums = key.cumsum(dim=2) + (self.total if rank[0, 0, 0] else 0)
+        sums = key.cumsum(dim=2) + (self.total if rank[0, 0, 0] > 0 else 0)
         self.total = sums[:, :, -1:]
         return -64 * cosine_similarity(key, sums, dim=-1)
 

@@ -45,6 +45,9 @@ class SplatCacheLayer(CacheLayerMixin):
         self.state: State | None = None
         self.seen: Any = 0
         self.history: list[tuple[State | None, Run, int]] = []
+        # What a layer has worked out for its next steps, and how many of them are left. It can always do so again.
+        self.plan: State = {}
+        self.planned = 0
         self.is_initialized = False
 
     def advance(self, run: Run, length: int, replay: Run | None = None) -> Tensor:
@@ -60,7 +63,7 @@ class SplatCacheLayer(CacheLayerMixin):
 
     def _writable_state(self) -> State | None:
         """The state, copied if autograd or an earlier `inference_mode` forbids changing it in place."""
-        if self.state is None or torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        if self.state is None or self.planned or torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
             return self.state
         if any(tensor.is_inference() or tensor.grad_fn is not None for tensor in self.state.values()):
             self.state = {name: tensor.clone() for name, tensor in self.state.items()}
@@ -99,7 +102,7 @@ class SplatCacheLayer(CacheLayerMixin):
             )
         while excess:
             self.state, run, length = self.history.pop()
-            self.seen = self.seen - length
+            self.seen, self.planned = self.seen - length, 0
             kept, excess = max(length - excess, 0), max(excess - length, 0)
             if kept:
                 self._store(run(self.state, kept)[1], kept)
@@ -109,6 +112,7 @@ class SplatCacheLayer(CacheLayerMixin):
         self.history.clear()
         if self.state is not None:
             self.state = {name: function(tensor) for name, tensor in self.state.items()}
+            self.plan = {name: function(tensor) for name, tensor in self.plan.items()}
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self._map_state(lambda tensor: tensor[torch.as_tensor(indices, device=tensor.device)])
@@ -166,7 +170,7 @@ def cache_bytes(cache: Cache) -> int:
     tensors: list[Tensor | None] = []
     for layer in cache.layers:
         if getattr(layer, "is_splat", False):
-            tensors += (layer.state or {}).values()
+            tensors += [*(layer.state or {}).values(), *layer.plan.values()]
         else:
             tensors += [getattr(layer, "keys", None), getattr(layer, "values", None)]
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)

@@ -5,12 +5,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python can branch on a tensor's values without breaking a graph."""
+    return type(tensor) is Tensor and not torch.compiler.is_compiling() and not tensor.is_meta
 
 
 def is_free_to_read(tensor: Tensor) -> bool:
-    """Whether Python can branch on a tensor's values without waiting for a device or breaking a graph."""
-    return tensor.is_cpu and type(tensor) is Tensor and not torch.compiler.is_compiling()
+    """Whether it can do so without waiting for a device, too."""
+    return tensor.is_cpu and is_readable(tensor)
+
+
+def places_of(chosen: Tensor) -> Tensor:
+    """Where each item goes if the chosen ones, bool [..., n], move to the front in order."""
+    before = chosen.cumsum(dim=-1)
+    return torch.where(chosen, before - 1, before[..., -1:] - before + _items(before))
+
+
+def inverse(places: Tensor) -> Tensor:
+    """Which item goes to each place."""
+    return torch.empty_like(places).scatter(-1, places, _items(places))
+
+
+def _items(x: Tensor) -> Tensor:
+    return torch.arange(x.shape[-1], device=x.device).expand_as(x)
 
 
 class Layout:
@@ -30,14 +49,20 @@ class Layout:
         self.order = self.places = self.starts = None
         self.shared: dict[Any, Any] = {}
         if live is not None and length > 1:
-            self.places = torch.where(live, live.cumsum(1), live.sum(1, keepdim=True) + (~live).cumsum(1)) - 1
-            self.order = self.places.argsort(dim=1)
+            self.places = places_of(live)
+            self.order = inverse(self.places)
         self.compact_live, self.positions = self.compact_row(live), self.compact_row(positions)
         if self.positions is not None:
-            rise = pad(self.positions.diff(dim=1), (1, 0), value=1)
+            rise = self.positions.diff(dim=1, prepend=self.positions[:, :1] - 1)
             starts = (self.positions == 0) | (rise != 1 if gaps_split else rise < 1)
             starts = starts if self.compact_live is None else starts & self.compact_live
             self.starts = None if is_free_to_read(starts) and not starts.any() else starts
+
+    @property
+    def is_one_document(self) -> bool:
+        """Whether it is known that no document starts after a row's first token."""
+        starts = self.starts
+        return starts is None or (is_free_to_read(starts) and self.once("one", lambda: not starts[:, 1:].any()))
 
     def part(self, rows: Any = slice(None), tokens: slice = slice(None)) -> "Layout":
         """The layout of some rows, or of the first few tokens."""

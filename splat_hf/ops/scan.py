@@ -223,6 +223,35 @@ def _decay_gradient(
     return (reads - near_writes).flip(-1).cumsum(-1).flip(-1) + far_writes.cumsum(-1) - far_writes + passing
 
 
+def parallel_scan(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, state: Tensor, size: int = 64
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`causal_scan` with no loop, for a small state or an export: a chunk's state sums all earlier writes."""
+    (heads, length), exporting = key.shape[1:3], torch.compiler.is_exporting()
+
+    def chunks(x: Tensor) -> Tensor:
+        """[B, H·G, T, W] -> [B, H, N, G, C, W]"""
+        if exporting:  # it would take a count of chunks that may be 1 for a constant, so there are two at least
+            chunk, place = (torch.arange(n, device=x.device) for n in (length // size + 2, size))
+            x = pad(x, (0, 0, 0, 1))[:, :, (chunk.unsqueeze(1) * size + place).clamp_max(length)]
+        else:
+            x = (pad(x, (0, 0, 0, -length % size)) if length % size else x).unflatten(2, (-1, size))
+        return x.unflatten(1, (heads, -1)).transpose(2, 3)
+
+    with no_autocast(key):
+        query, key, value = (chunks(x).flatten(3, 4) for x in (query, key, pad(value, (0, 1), value=1.0)))
+        log_decay = chunks(log_decay.unsqueeze(-1)).flatten(3)
+        decay, across = chunk_decay(log_decay), chunk_decay(pad(log_decay.sum(dim=-1), (1, 0))).pairs
+        writes = torch.cat([state.unsqueeze(2), (key * decay.until_end).to(key.dtype).mT @ value], dim=2)
+        states = (across @ writes.flatten(3)).view_as(writes)
+        scores = _scale_rows_(query @ key.mT, decay.pairs)
+        read = _scale_rows_(query @ states[:, :, :-1].to(key.dtype), decay.since_start).add_(scores @ value)
+    read, token = read.unflatten(3, (-1, size)).transpose(2, 3), torch.arange(length, device=key.device)
+    read = read[:, :, :, token // size, token % size] if exporting else read.flatten(3, 4)[:, :, :, :length]
+    read = read.flatten(1, 2).to(state.dtype)
+    return read[..., :-1], read[..., -1], states[:, :, -1].clone()
+
+
 def first_state(key: Tensor, value: Tensor, state: Tensor | None, *, mass: bool) -> Tensor:
     """The given state in the dtype of states, or zeros: a column for each of the value's, and one for a mass."""
     if state is None:
@@ -266,6 +295,9 @@ def causal_scan(
     log_decay = merge_starts(log_decay, starts, key)
     key = key.view_as(key) if key is query else key  # torch.compile refuses one tensor twice in an autograd function
     dtype = matmul_dtype(value)
+    if torch.compiler.is_exporting():
+        log_decay = state.new_zeros(key.shape[:3]) if log_decay is None else log_decay
+        return parallel_scan(query.to(dtype), key.to(dtype), value.to(dtype), log_decay, state, chunk_size)
     per_token = batch * width * max(query.shape[1], heads * value.shape[-1] // chunk_size)
     sizes = span_sizes(length, span_length(key, per_token, 4 * chunk_size), chunk_size)
     pieces = [

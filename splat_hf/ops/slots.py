@@ -1,106 +1,113 @@
 """Which tokens a head holds exactly, and its attention over them.
 
-A head has room for its sinks, its slots and its window. Each token gets a *standing* when it arrives. As it leaves the
-window it contests a place, and the lowest standing is evicted. Standings never change, so each key is seen by one run
-of queries, and a prompt computes what a run of steps does.
+A head has room for its sinks, its slots and its window. A token gets a *standing* as it leaves the window, and each
+query evicts the lowest standing outside the window. Standings never change, so each key is seen by one run of
+queries, and a prompt computes what a run of steps does.
 
-Shapes: B rows, G query heads, T new tokens, L pool entries (those held before, oldest first, then the new), D width.
+Shapes: B rows, G query heads, T queries, L entries, D width.
 """
-
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .attend import Read, Softmax, attend, merge
-from .layout import is_free_to_read, take
+from .attend import Read, Softmax, attend_between
+from .layout import inverse, is_free_to_read, places_of, take
 
-# A standing is a score in 256ths, times RANKS, plus the token's rank in its document: of two equals the older goes.
-RANKS, HIGHEST = 2**32, 2**29
-EMPTY = -(HIGHEST + 2) * RANKS
 NEVER = 2**30  # a query beyond any call
+HIGHEST = 2**29  # of levels
+MASK_NUMBERS = 2**18  # that a CPU thread reads at once
 
 
-def standing_of(score: Tensor | None, rank: Tensor, sinks: int) -> Tensor:
-    """Sinks stand above every score. With no scores the latest tokens are kept, as by a longer window."""
-    level: Tensor | int = 0 if score is None else (score * 256).nan_to_num(0).clamp(-HIGHEST, HIGHEST).long()
-    return torch.where(rank < sinks, HIGHEST + 1, level) * RANKS + rank
+def level_of(score: Tensor | None, rank: Tensor, sinks: int) -> Tensor:
+    """A score in 256ths. Sinks stand above every score. With no scores the latest stay, as in a longer window."""
+    level: Tensor | int = 0 if score is None else (score * 256).nan_to_num(0).clamp(-HIGHEST, HIGHEST).int()
+    return torch.where(rank < sinks, HIGHEST + 1, level).int()
 
 
-def rank_of(standing: Tensor) -> Tensor:
-    return standing & (RANKS - 1)
+def standing_of(level: Tensor, rank: Tensor) -> Tensor:
+    """Of two equal levels the older goes first, and before both an empty entry, whose rank is negative."""
+    return torch.where(rank < 0, -HIGHEST - 1, level).long() * 2**32 + rank
 
 
-def evictions(order: Tensor, first: int, length: int, places: int, block: int) -> tuple[Tensor, list[Tensor]]:
-    """Let entry `first + t` contest one of `places` at query t. Those before `first` hold one already.
+def evictions(standing: Tensor, arrival: Tensor, length: int, block: int = 64) -> Tensor:
+    """The entry [B, T] that each query evicts: the lowest that has arrived. At most one arrives at each query after 0.
 
     Args:
-        order: [B, L], distinct numbers that order the entries by standing.
-
-    Returns:
-        The query that evicts each entry [B, L], or NEVER; and who holds a place as each block of queries begins.
+        standing: [B, L], below 2**62.
+        arrival: [B, L], the first query that may evict each entry.
     """
-    entry = torch.arange(order.shape[1], device=order.device).expand_as(order)
-    gone, held, holders = torch.full_like(order, NEVER), entry[:, :first], []
-    for start in range(0, length, block):
-        holders.append(held)
-        arriving = entry[:, first + start : first + min(start + block, length)]
-        count, size = held.shape[1], arriving.shape[1]
-        if count + size <= places:
-            held = torch.cat([held, arriving], dim=1)
-            continue
-        # Only the lowest holders are in danger. One goes once more than `places` entries stand at least as high.
-        lowest, which = order.gather(1, held).topk(min(size, count), largest=False)
-        exposed = torch.cat([held.gather(1, which), arriving], dim=1)
-        standing = order.gather(1, exposed).int().unsqueeze(2)
-        spare = places - count + (lowest.int().unsqueeze(1) < standing).sum(dim=2, keepdim=True, dtype=torch.int32)
-        passed = (standing[:, -size:].mT >= standing).cumsum(dim=2, dtype=torch.int32)
-        step = (passed <= spare).sum(dim=2, dtype=torch.int32).long()
-        gone = gone.scatter(1, exposed, torch.where(step < size, torch.maximum(start + step, exposed - first), NEVER))
-        held = torch.cat([held, arriving], dim=1)
-        held = held.gather(1, order.gather(1, held).topk(places, sorted=False).indices)
-    return gone, holders
+    standing, exporting = torch.where(arrival < length, standing, 2**62), torch.compiler.is_exporting()
+    if isinstance(length, int) and length == 1:
+        return standing.argmin(dim=1, keepdim=True)
+    order = standing.topk(standing.shape[1] if exporting else min(2 * length, standing.shape[1]), largest=False).indices
+    arrival, now = arrival.gather(1, order).clamp(-1, length).int(), torch.arange(length, device=order.device).int()
+    if exporting or length <= block:
+        return order.gather(1, _waits(arrival, now).topk(length, largest=False).indices)
+    # First the block in which each entry goes, and then its turn among the others that go in that block.
+    starts = now[::block]
+    order, arrival = pad(order, (0, block)), pad(arrival, (0, block), value=NEVER)
+    leaving = _waits(arrival, (starts + block).clamp_max(length) - 1).argsort(stable=True)[:, : len(starts) * block]
+    order, arrival = (x.gather(1, leaving).unflatten(1, (-1, block)) for x in (order, arrival))
+    return order.gather(2, _waits(arrival - starts.unsqueeze(1), now[:block]).argsort(stable=True)).flatten(1)[
+        :, :length
+    ]
 
 
-class Sight(NamedTuple):
-    """Queries [B, G, T, D] and keys [B, L, D] in one rotation, and the queries first ≤ t < end [B, L] of each key."""
+def _waits(arrival: Tensor, queries: Tensor) -> Tensor:
+    """How many of these queries each entry outlasts, lowest first: after query t the t + 1 lowest arrivals are gone."""
+    queries = queries.unsqueeze(1)
+    arrived = (queries + 1 - arrival.unsqueeze(-2)).clamp_(0, 1)
+    gone = (queries + 2 - arrived.cumsum(dim=-1, dtype=torch.int32)).clamp_(0, 1).mul_(arrived)
+    return queries.shape[0] - gone.sum(dim=-2, dtype=torch.int32)
 
-    query: Tensor
-    key: Tensor
-    first: Tensor
-    end: Tensor
 
-
-def read_pool(
-    sights: list[Sight], value: Tensor, holders: list[Tensor], block: int, first: int, softmax: Softmax
+def read_entries(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sight: Tensor,
+    most: int,
+    table: Tensor | None,
+    *,
+    block: int,
+    softmax: Softmax,
 ) -> Read:
-    """One softmax for each query over all that it sees. A block reads its holders and the entries from `first` on."""
-    length = sights[0].query.shape[2]
-    queries = [sight.query.split(block, dim=2) for sight in sights]
+    """Queries [B, G, T, D] on the entries [B, L, D] that they see, as [B, T, G, ·]. Each block gathers what it needs.
 
-    def reads(index: int, held: Tensor) -> "list[Read]":  # torch.compile would evaluate this
-        start, stop = index * block, min((index + 1) * block, length)
-        recent = torch.arange(first + start, value.shape[1] - length + stop, device=value.device)
-        entries = torch.cat([held, recent.expand(len(held), -1)], dim=1)
-        now = torch.arange(start, stop, device=value.device, dtype=torch.int32).unsqueeze(1)
-        parts = []
-        for sight, query in zip(sights, queries, strict=True):
-            chosen, since, until = entries, sight.first.gather(1, entries), sight.end.gather(1, entries)
-            if is_free_to_read(value):
-                needed = (since.clamp_min(start) < until.clamp_max(stop)).any(dim=0).nonzero()[:, 0]
-                if not len(needed) and sight is not sights[0]:
-                    continue
-                if 0 < len(needed) < entries.shape[1]:
-                    chosen, since, until = (x.index_select(1, needed) for x in (chosen, since, until))
-            visible = (now >= since.int().unsqueeze(1)) & (now < until.int().unsqueeze(1))
-            parts.append(attend(query[index], pick(sight.key, chosen), pick(value, chosen), visible, softmax))
-        return parts
-
-    blocks = [reads(index, held) for index, held in enumerate(holders)]
-    outputs, totals = zip(*(merge(*parts) if len(parts) > 1 else parts[0] for parts in blocks), strict=True)
-    return torch.cat(outputs, dim=2), torch.cat(totals, dim=2)
+    Args:
+        sight: [B, L, 2], the first query that sees each entry, and the first that no longer does.
+        most: a bound on the entries that one query sees.
+    """
+    batch, _, length, _ = query.shape
+    if torch.compiler.is_exporting():
+        read = attend_between(query, key.unsqueeze(1), value.unsqueeze(1), sight, softmax, table)
+        return read[0].transpose(1, 2), read[1].transpose(1, 2)
+    starts, (since, until) = (
+        torch.arange(0, length, block, device=key.device).unsqueeze(1),
+        sight.unsqueeze(1).unbind(3),
+    )
+    needed = torch.maximum(since, starts) < torch.minimum(until, (starts + block).clamp_max(length))
+    chosen, widths, budget = inverse(places_of(needed)), [min(most + block, key.shape[1])] * len(starts), 2**27
+    if is_free_to_read(key):
+        widths, budget = needed.sum(dim=2).amax(dim=0).clamp_min(1).tolist(), MASK_NUMBERS * torch.get_num_threads()
+    # Blocks run together, as rows. A last, shorter one runs alone.
+    together, whole = max(budget // (batch * block * max(widths)), 1), length // block
+    edges = sorted({*range(0, whole, together), whole, len(widths)})
+    key, value, sight, reads = key.contiguous(), value.contiguous(), sight.contiguous(), []
+    for first, end, part in zip(
+        edges, edges[1:], query.tensor_split([x * block for x in edges[1:-1]], 2), strict=False
+    ):
+        entries = chosen[:, first:end, : max(widths[first:end])]
+        times = (pick(sight, entries) - starts[first:end, None]).flatten(0, 1)
+        rows = part.unflatten(2, (end - first, -1)).transpose(1, 2).flatten(0, 1)
+        keys, values = (pick(x, entries).flatten(0, 1).unsqueeze(1) for x in (key, value))
+        read = attend_between(rows, keys, values, times, softmax, table)
+        reads.append([x.transpose(1, 2).reshape(batch, -1, x.shape[1], x.shape[3]) for x in read])
+    output, log_total = (x[0] if len(x) == 1 else torch.cat(x, dim=1) for x in zip(*reads, strict=True))
+    return output, log_total
 
 
 def pick(x: Tensor, entries: Tensor) -> Tensor:
-    """x [B, L, D] at `entries` [B, n]."""
+    """x [B, L, D] at `entries` [B, ...]."""
     return take(x.unsqueeze(1), entries).squeeze(1)

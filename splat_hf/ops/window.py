@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import dropout, pad
+from torch.nn.functional import pad
 
-from .attend import UNSEEN, Read, Softmax, _Fused, _fused, plain_attend, scores_of
+from .attend import Read, Softmax, attend, hiding
 from .layout import is_free_to_read
 from .precision import no_autocast, state_dtype
 
@@ -65,12 +65,12 @@ def window_attention(
     def read(queries: Tensor, keys: Tensor, visible: Tensor) -> list[Tensor]:
         places = zip(tokens, (queries, keys, keys), strict=True)
         q, k, v = (x.index_select(0, at.flatten()).unflatten(0, at.shape).transpose(1, 2) for x, at in places)
-        added = None
+        added = hiding(visible.unsqueeze(1), q)
         if bias is not None:
             table, position, most = bias[0], bias[1].flatten(), bias[0].shape[1] // 2
             distance = (position[keys].unsqueeze(1) - position[queries].unsqueeze(2)).clamp(-most, most) + most
-            added = table.index_select(1, distance.flatten()).unflatten(1, distance.shape).transpose(0, 1)
-        return [x.transpose(1, 2) for x in _attend(q, k, v, visible, softmax, added)]
+            added = added + table.index_select(1, distance.flatten()).unflatten(1, distance.shape).transpose(0, 1)
+        return [x.transpose(1, 2) for x in attend(q, k, v, added, softmax)]
 
     if is_free_to_read(query) and not torch.is_grad_enabled():
         span = max(SPAN_KEYS // (band.keys.shape[1] * heads * width), 8)
@@ -80,19 +80,6 @@ def window_attention(
     token = torch.arange(length, device=query.device)
     output, log_total = (x.reshape(batch, -1, *x.shape[2:]).index_select(1, token).transpose(1, 2) for x in reads)
     return output, log_total
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, softmax: Softmax, bias: Tensor | None) -> Read:
-    """`attend` for heads that have their own keys [B, Hq, M, D] and their own bias [B, Hq, C, M]."""
-    if is_free_to_read(query) and softmax.softcap is None and not softmax.dropout and bias is None:
-        return (_Fused.apply if torch.is_grad_enabled() else _fused)(query, key, value, visible, softmax.scaling)
-    if bias is None:
-        q, k, v, seen = (x.flatten(0, 1) for x in (query, key, value, visible[:, None].expand(*query.shape[:3], -1)))
-        output, log_total = plain_attend(q.unsqueeze(1), k, v, seen, softmax)
-        return output.view_as(query), log_total.view(*query.shape[:3], 1)
-    scores = torch.where(visible.unsqueeze(1), scores_of(query, key, softmax) + bias, UNSEEN)
-    weights = dropout(scores.softmax(dim=-1), softmax.dropout).to(value.dtype)
-    return weights @ value, scores.logsumexp(dim=-1, keepdim=True)
 
 
 def sum_beyond(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:

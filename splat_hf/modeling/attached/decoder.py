@@ -6,7 +6,6 @@ The state is that of `store`, and `memory` [B, H, 2K, D + 1] in fp32. A query ev
 which it writes to the memory and then reads with the rest.
 """
 
-from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,16 +15,17 @@ from torch.nn.functional import pad
 from transformers import initialization as init
 
 from ...configuration.attached import AttachedOptions
-from ...ops.precision import no_autocast, state_dtype
-from ...ops.scan import causal_scan
-from ...ops.slots import EMPTY, NEVER, rank_of
+from ...ops.attend import Read, merge
+from ...ops.precision import cast, no_autocast, state_dtype
+from ...ops.scan import merge_starts, parallel_scan
+from ...ops.slots import NEVER
 from ..cache import State
-from .layer import AttachedAttention, HostCall, Reads
+from .layer import QUERIES, Address, AttachedAttention, Gate, HostCall, Reads
 from .scorer import Scorer
-from .store import Exact, Store, Tokens
+from .store import Evicted, Store, Tokens, by_query
 
 # Tokens taken at once: few enough for a CPU's cache, or enough to fill an accelerator.
-CPU_SPAN, DEVICE_SPAN = 2048, 16384
+CPU_SPAN, DEVICE_SPAN = 1536, 16384
 
 
 class CausalAttachedAttention(AttachedAttention):
@@ -37,6 +37,8 @@ class CausalAttachedAttention(AttachedAttention):
         self.store = Store(options.window, options.sinks, **sight)
         self.log_rate = nn.Parameter(torch.empty(key_heads, 1))
         self.scorer = None if options.slot_shares is None else Scorer(key_heads, head_dim)
+        self.short_plans = options.slots < 256  # a plan stays a small part of the cache
+        self.prepared: tuple[Address, Gate] | None = None  # for the steps of the latest plan
         self.reset_parameters()
 
     @property
@@ -62,99 +64,163 @@ class CausalAttachedAttention(AttachedAttention):
         self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, state: State | None, count: int
     ) -> tuple[Tensor, State]:
         """Take the first `count` tokens."""
-        if count < query.shape[2]:
-            query, key, value = (x[:, :, :count] for x in (query, key, value))
-            call = call._replace(layout=call.layout.part(tokens=slice(count)))
-        tokens, cache = _tokens(query, key, value, call), call.cache
-        state, seen = self._fitting(state, tokens.value), 0 if cache is None else cache.seen
-        if cache is not None and cache.static_length is not None:  # it counts in a tensor, so take it to be full
-            seen = max(cache.static_length % NEVER - count, 0)
-        elif not torch.compiler.is_compiling():
-            self.store.check(state, seen)
-        if count == 1 and seen and not torch.is_grad_enabled():
-            state = self.store.with_room(state, seen + 1)
+        tokens, cache, compiling = _tokens(query, key, value, call), call.cache, torch.compiler.is_compiling()
+        if count != query.shape[2]:
+            call = call._replace(layout=call.layout.part(tokens=slice(count)), teacher=None)
+            extra = call.extra and tuple(x[:, :, :count] for x in call.extra)
+            tokens = _tokens(*(x[:, :, :count] for x in (query, key, value)), call._replace(extra=extra))  # type: ignore[call-arg,arg-type]
+        seen, limit = (0, NEVER) if cache is None else (cache.seen, (cache.static_length or NEVER) % (NEVER + 1))
+        if torch.compiler.is_exporting() or (cache is not None and cache.is_compileable):
+            seen = limit  # its size is fixed, and it counts in a tensor
+        state = self.fitting(state, tokens.value, cache)
+        if seen and cache is not None and count == 1 and self.window and not torch.is_grad_enabled():
+            end = min(seen + 1, limit)
+            state = state if cache.planned else self.store.with_room(state, seen, end)
             # Calls are most of a step's time, and `no_grad` still keeps the books of every view.
-            with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode():
-                exact = self.store.step(tokens, state, seen, self.scorer, call)
-                output = self._output(tokens, exact, seen + 1, state, call)
-            return call.layout.restore(output), state
+            with nullcontext() if compiling else torch.inference_mode():
+                return call.layout.restore(self._step(tokens, state, end, call)), state
+        if cache is not None and not compiling:
+            cache.planned, self.prepared = 0, None
+        if (
+            not seen
+            and call.teacher
+            and call.layout.is_one_document
+            and count <= min(self.store.room() + self._sight())
+        ):
+            output = call.teacher()
+            if torch.is_grad_enabled():  # parameters that take no part would stall distributed training
+                output = output + 0 * sum(x.flatten()[0] for x in self.parameters()).to(output.dtype)  # type: ignore[union-attr]
+            return output, state if cache is None else self.store.fill(tokens, state, self.scorer, call.rotary)
+        gate, outputs = self.gate(value.dtype), []
+        for span in _spans(tokens):
+            end = seen if seen == limit else seen + span.key.shape[2]
+            exact, state = self._exact(span, state, seen, end, call, self.store)
+            outputs.append(gate(self.reads(span, exact, state, call)).transpose(1, 2))
+            seen = end
         # Joined as [B, T, Hq, D], which is the layout that the host wants back.
-        outputs = [self._output(*span, state, call).transpose(1, 2) for span in self._spans(tokens, state, seen, call)]
-        return call.layout.restore(torch.cat(outputs, dim=1).transpose(1, 2)), state
+        return call.layout.restore((outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).transpose(1, 2)), state
 
-    def _output(self, tokens: Tokens, exact: Exact, most: int, state: State, call: HostCall) -> Tensor:
-        # Nothing is evicted while `most` tokens fit. But parameters that take no part would stall distributed training.
-        if exact.near is not None and most <= min(self.store.capacities) and not torch.is_grad_enabled():
-            return exact.near[0]
-        return self.mix(self.reads(tokens, exact, state, call), tokens.value.dtype)
+    def _sight(self) -> list[int]:
+        return [self.store.cap or NEVER, self.store.reach or NEVER]
 
-    def _fitting(self, state: State | None, value: Tensor) -> State:
-        """A new dict with the state, or an empty one, in the dtype that the model has now."""
+    def fitting(self, state: State | None, value: Tensor, cache: Any = None) -> State:
+        """The state, or an empty one, in the dtype that the model has now."""
         if state is None:
             memory = value.new_zeros(*value.shape[:2], 2 * self.num_anchors, value.shape[-1] + 1)
-            state = self.store.empty(value) | {"memory": memory}
-        dtypes = {"keys": value.dtype, "values": value.dtype, "memory": state_dtype(value)}
-        return state | {name: state[name].to(dtype) for name, dtype in dtypes.items() if state[name].dtype != dtype}
+            state = self.store.empty(value) | {"memory": memory.to(state_dtype(value))}
+        if state["keys"].dtype == value.dtype:
+            return state
+        cache.planned, dtypes = 0, {"keys": value.dtype, "values": value.dtype, "memory": state_dtype(value)}
+        return state | {name: state[name].to(dtype) for name, dtype in dtypes.items()}
 
-    def _spans(self, tokens: Tokens, state: State, seen: int, call: HostCall) -> Iterator[tuple[Tokens, Exact, int]]:
-        """Each span, its exact read, and the most tokens that a document can have by its end. Updates the dict."""
-        size = CPU_SPAN if tokens.key.is_cpu and not torch.compiler.is_compiling() else DEVICE_SPAN
-        for index, vectors in enumerate(zip(*(x.split(size, dim=2) for x in tokens[:3]), strict=True)):
-            span = Tokens(*vectors, *(x if x is None else x[:, index * size : (index + 1) * size] for x in tokens[3:]))
-            exact, after = self.store.prompt(span, state, seen, self.scorer, call)
-            state.update(after)
-            seen += span.key.shape[2]
-            yield span, exact, seen
+    def _exact(
+        self, tokens: Tokens, state: State, seen: int, end: int, call: HostCall, store: Store
+    ) -> tuple[Any, State]:
+        """The exact read, if there is a window, and the tokens that leave for the memory; and a new state dict."""
+        if not self.window:
+            live = tokens.key.new_ones(1, 1, dtype=torch.bool) if tokens.live is None else tokens.live
+            return (None, Evicted(tokens.key, tokens.value, live.unsqueeze(1).expand(tokens.key.shape[:3]))), dict(
+                state
+            )
+        near, evicted, state = store.prompt(tokens, state, seen, end, self.scorer, call)
+        return (_with_extra(near, tokens.extra), evicted), state
 
-    def reads(self, tokens: Tokens, exact: Exact, state: State, call: HostCall) -> Reads:
-        """Write the evicted tokens to the memory in the dict `state`, and read it."""
-        query_codes, appetite, key_codes, weight = self.address_apart(tokens.query, exact.key, call.rotary)
-        memory, writes = state["memory"], exact.writes.unsqueeze(-1)
+    def _written(self, key: Tensor, writes: Tensor, call: HostCall) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes of evicted keys, those codes as they are written, and the memory's log-decay at each."""
+        codes, weight = self.address_keys(key, call.rotary)
         # The memory fades at least as fast as the host's own sight ends.
-        log_decay = (-1 / (self.store.reach or torch.inf) - self.log_rate.to(memory.dtype).exp()) * exact.writes
-        starts = None if tokens.starts is None else tokens.starts.expand(len(memory), -1)
-        scan = causal_scan if writes.shape[2] > 1 or torch.is_grad_enabled() else _scan_one
-        numerator, mass, state["memory"] = scan(
-            query_codes, key_codes * (weight * writes), exact.value, log_decay=log_decay, starts=starts, state=memory
-        )
-        reaches = writes.repeat_interleave(query_codes.shape[1] // writes.shape[1], dim=1)
-        near, log_total = exact.near or (None, None)
-        return Reads(near, log_total, numerator, mass.unsqueeze(-1), appetite, reaches, key_codes, writes)
+        rate = 1 / (self.store.reach or torch.inf) + self.log_rate.to(state_dtype(key)).exp()
+        return codes, codes * (weight * writes.unsqueeze(-1)), -rate * writes
 
-    def whole(
-        self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, store: Store | None = None
-    ) -> tuple[Tokens, Exact, State]:
-        """The exact part of a whole input with no cache, which does not depend on the layer's parameters."""
+    def reads(self, tokens: Tokens, exact: tuple[Read | None, Evicted], state: State, call: HostCall) -> Reads:
+        """Write the evicted tokens to the memory in the dict `state`, and read it."""
+        near, (key, value, writes) = exact
+        codes, appetite = self.address(QUERIES, key, call.rotary)(tokens.query)
+        key_codes, written, log_decay = self._written(key, writes, call)
+        log_decay = merge_starts(log_decay, tokens.starts, key)  # type: ignore[assignment]
+        numerator, mass, state["memory"] = parallel_scan(
+            codes, written, value.to(codes.dtype), log_decay, state["memory"]
+        )
+        reaches = writes.unsqueeze(-1).repeat_interleave(codes.shape[1] // writes.shape[1], dim=1)
+        output, log_total = near or (None, None)
+        return Reads(output, log_total, numerator, mass[..., None], appetite, reaches, key_codes, writes[..., None])
+
+    def _plan(self, tokens: Tokens, state: State, end: int, steps: int, call: HostCall) -> State:
+        """What `steps` steps will evict and write, as [B, ·, steps, ...]."""
+        if tokens.starts is not None:
+            state["ranks"].masked_fill_(tokens.starts, -NEVER)
+            state["count"].mul_(~tokens.starts.squeeze(1))
+            state["memory"].mul_(~tokens.starts[..., None, None])
+        plan, key, writes = self.store.plan(state, end, steps, tokens.live, self.scorer, call.rotary)
+        _, written, log_decay = self._written(key, writes, call)
+        reaches = writes.repeat_interleave(tokens.query.shape[1] // key.shape[1], dim=1)
+        return plan | {"written": written[..., None], "decay": log_decay.exp()[..., None, None], "reaches": reaches}
+
+    def _step(self, tokens: Tokens, state: State, end: int, call: HostCall) -> Tensor:
+        """One token, in place. A graph must serve every token, so under a compiler a plan is one step long."""
+        cache, query, prepared = call.cache, tokens.query, self.prepared
+        alone = torch.compiler.is_compiling() or tokens.live is not None or tokens.starts is not None
+        if alone or not cache.planned or prepared is None:
+            prepared = self.address(QUERIES, query, call.rotary), self.gate(query.dtype)
+            steps = 1 if alone else self.store.horizon(end - 1, self.short_plans)
+            planned = self._plan(tokens, state, end, steps, call)
+        if not torch.compiler.is_compiling():
+            if prepared is not self.prepared:
+                cache.plan, cache.planned, self.prepared = planned, steps, prepared
+            planned, steps, cache.planned = cache.plan, cache.planned, cache.planned - 1
+        plan = {name: x.select(2, -steps) for name, x in planned.items()}
+        near, value = self.store.step(tokens, state, end, plan, call)
+        memory, (batch, heads, _, width) = state["memory"], query.shape
+        memory.mul_(plan["decay"]).addcmul_(plan["written"], pad(value, (0, 1), value=1.0).unsqueeze(2))
+        # From here the rows stand where a prompt's tokens do, [Hq, B, ·], so that a head's matrices serve them all.
+        codes, appetite = prepared[0](query.squeeze(2).transpose(0, 1))
+        with no_autocast(memory):
+            far = cast(codes, memory.dtype).transpose(0, 1).view(batch, memory.shape[1], -1, codes.shape[2]) @ memory
+        if tokens.extra is not None:
+            near = _with_extra(near, tokens.extra.view(*near[0].shape[:3], -1))
+        output, log_total, far, reaches = (
+            x.reshape(batch, heads, -1).transpose(0, 1) for x in (*near, far, plan["reaches"])
+        )
+        reads = Reads(output, log_total, *far.split_with_sizes([width, 1], 2), appetite, reaches)  # type: ignore[call-arg]
+        return prepared[1](reads).transpose(0, 1).unsqueeze(2)
+
+    def whole(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, store: Store | None = None) -> Any:
+        """The arguments of `reads` for a whole input with no cache. They do not depend on the layer's parameters."""
         tokens = _tokens(query, key, value, call)
-        return tokens, *(store or self.store).prompt(tokens, self._fitting(None, tokens.value), 0, self.scorer, call)
+        return tokens, *self._exact(
+            tokens, self.fitting(None, tokens.value), 0, key.shape[2], call, store or self.store
+        )
 
     def read(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Reads:
-        return self.reads(*self.whole(query, key, value, call), call)
+        return self.reads(*self.whole(query, key, value, call), call)  # type: ignore[call-arg]
 
     def diagnose(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> dict[str, Tensor]:
         """Also `kept`, bool [B, H, T]: the tokens that sit in a slot at the end."""
-        state, layout = self.whole(query, key, value, call)[2], call.layout
-        rank, count, length = rank_of(state["standing"]), state["count"].unsqueeze(1), layout.length
-        slotted = (state["standing"] != EMPTY) & (rank >= self.sinks) & (rank < count - self.window)
+        (tokens, exact, state), layout = self.whole(query, key, value, call), call.layout
+        rank, count, length = state["ranks"], state["count"].unsqueeze(1), layout.length
         token = rank - count + (length if layout.live is None else layout.live.sum(dim=1, keepdim=True))
-        kept = slotted.new_zeros(len(key), key.shape[1] * length + 1)
-        kept.scatter_(1, torch.where(slotted, state["heads"].long() * length + token + 1, 0), True)
-        kept = layout.restore(kept[:, 1:].reshape(*key.shape[:3], 1).float()).bool()[..., 0]
-        return super().diagnose(query, key, value, call) | {"kept": kept}
+        token = torch.where((rank >= self.sinks) & (rank < count - self.window), token, -1)
+        kept = by_query(token, self.store.room(length), length)[0] >= 0
+        return self.findings(self.reads(tokens, exact, state, call)) | {
+            "kept": layout.restore(kept[..., None])[..., 0] > 0
+        }
 
 
 def _tokens(query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tokens:
     layout = call.layout
-    query, key, value = (layout.compact(x.to(value.dtype)) for x in (query, key, value))
-    return Tokens(query, key, value, layout.compact_live, layout.starts, layout.positions)
+    query, key, value = (layout.compact(cast(x, value.dtype)) for x in (query, key, value))
+    extra = None if call.extra is None else layout.compact(torch.cat(call.extra, dim=-1))
+    return Tokens(query, key, value, extra, layout.compact_live, layout.starts, layout.positions)
 
 
-def _scan_one(
-    query: Tensor, key: Tensor, value: Tensor, *, log_decay: Tensor, starts: Tensor | None, state: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The step form of `causal_scan`, in place."""
-    decay = log_decay.exp() if starts is None else log_decay.exp() * ~starts.unsqueeze(1)
-    state.mul_(decay.unsqueeze(-1)).addcmul_(key.mT, pad(value, (0, 1), value=1.0))
-    with no_autocast(state):
-        read = (query.to(state.dtype).reshape(*key.shape[:2], -1, key.shape[-1]) @ state).view(*query.shape[:3], -1)
-    return read[..., :-1], read[..., -1], state
+def _spans(tokens: Tokens) -> list[Tokens]:
+    size = CPU_SPAN if tokens.key.is_cpu and not torch.compiler.is_compiling() else DEVICE_SPAN
+    if torch.compiler.is_exporting() or tokens.key.shape[2] <= size:
+        return [tokens]
+    count = -(-tokens.key.shape[2] // size)
+    parts = ([x] * count if x is None else x.split(size, dim=x.ndim // 2) for x in tokens)
+    return [Tokens(*span) for span in zip(*parts, strict=True)]
+
+
+def _with_extra(near: Read, extra: Tensor | None) -> Read:
+    return near if extra is None else merge(near, (extra[..., :-1].to(near[0].dtype), extra[..., -1:]))

@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import threshold
 from transformers import initialization as init
 
 from ...configuration.attached import AttachedOptions
-from ...ops.address import oriented_code
+from ...ops.address import SHORTEST, scaled_anchors
 from ...ops.attend import Read, Softmax
 from ...ops.layout import Layout
-from ...ops.precision import matmul_dtype
+from ...ops.precision import NEGLIGIBLE, cast, matmul_dtype, state_dtype
 from ...ops.rotary import Rotary, turn
 
 TEMPERATURE = 0.1
@@ -54,8 +55,51 @@ class Reads(NamedTuple):
     mass: Tensor  # [B, Hq, T, 1]
     appetite: Tensor  # [B, Hq, T, 1]: a·q
     reaches: Tensor  # bool [B, Hq or 1, T, 1]: whether some token lies beyond the exact ones
-    write_codes: Tensor  # [B, H, T, 2K]
-    writes: Tensor  # bool [B, H or 1, T, 1]: whether that code was written
+    write_codes: Any = None  # [B, H, T, 2K]
+    writes: Any = None  # bool [B, H or 1, T, 1]: whether that code was written
+
+
+class Address(NamedTuple):
+    """What addresses the vectors of n heads, worked out from the parameters."""
+
+    center: Tensor  # [n, 1, D]
+    frame: Tensor  # [n, D, D + 1], whose last column gives the strength
+    directions: Tensor  # [n, D, 2K]: each anchor and its opposite, over the temperature
+    angles: tuple[Tensor, Tensor] | None
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Unrotated vectors [..., n, T, D] to their codes [..., 2K] and strengths [..., 1]."""
+        x = x if self.angles is None else turn(x, *self.angles)
+        framed, strength = ((cast(x, self.frame.dtype) - self.center) @ self.frame).split_with_sizes(
+            [x.shape[-1], 1], -1
+        )
+        norm = torch.linalg.vector_norm(framed, dim=-1, keepdim=True, dtype=state_dtype(x))
+        # A zero vector has no direction to train, and a code's tail must not reach the denormals, which are slow.
+        codes = (framed @ self.directions / threshold(norm, SHORTEST, math.inf)).softmax(dim=-1).clamp_min(NEGLIGIBLE)
+        return cast(codes, framed.dtype), strength
+
+
+class Gate(NamedTuple):
+    """What mixes the two reads, worked out from the parameters. The numbers are [Hq, 1, 1]."""
+
+    value_map: Tensor  # [Hq, D, D]: the identity plus M
+    gain: Any = None
+    slope: Any = None
+    offset: Any = None
+    opening: Any = None
+
+    def share(self, reads: Reads) -> Tensor:
+        """The weight of the splat read in the output, [B, Hq, T, 1]."""
+        if reads.log_total is None:
+            return torch.ones_like(reads.mass)
+        logit = torch.addcmul(self.offset, self.slope, reads.log_total, value=-1).addcmul(self.gain, reads.appetite)
+        share = (logit + (reads.mass + LEAST_MASS).log()).sigmoid() * reads.reaches
+        return share if self.opening is None else share * self.opening
+
+    def __call__(self, reads: Reads) -> Tensor:
+        dtype = self.value_map.dtype
+        far = cast(cast(reads.numerator / (reads.mass + LEAST_MASS), dtype) @ self.value_map, dtype)
+        return far if reads.near is None else torch.lerp(cast(reads.near, dtype), far, cast(self.share(reads), dtype))
 
 
 class AttachedAttention(nn.Module):
@@ -108,56 +152,50 @@ class AttachedAttention(nn.Module):
     def extra_repr(self) -> str:
         return f"window={self.window}, sinks={self.sinks}, num_anchors={self.num_anchors}"
 
-    def address(self, x: Tensor, frames: slice) -> tuple[Tensor, Tensor]:
-        """Unrotated vectors [B, H, frames, T, D] to their codes [B, H, frames, T, 2K] and strengths [..., 1]."""
-        x = x.to(matmul_dtype(x))
-        x = x - self.center[:, frames].to(x.dtype)
-        framed, strength = x @ self.frame[:, frames].to(x.dtype), x @ self.strength[:, frames].to(x.dtype)
-        temperature = self.log_temperature.float().exp()
-        codes = oriented_code(framed.flatten(2, 3).to(x.dtype), self.anchors, temperature)
-        return codes.unflatten(2, x.shape[2:4]), strength.to(x.dtype)
+    def address(self, frames: slice, like: Tensor, rotary: Rotary | None) -> Address:
+        """That of the QUERIES or of the KEYS, for vectors like these."""
+        anchors, angles = scaled_anchors(self.anchors, self.log_temperature.to(state_dtype(like)).exp()), None
+        if rotary is not None and (self.address_turn or self.address_gain != 1):
+            cos, sin = rotary.angles(rotary.frequencies.new_full([1], -self.address_turn * (frames == KEYS)))
+            angles = self.address_gain * cos, self.address_gain * sin
+        center, frame = self.center[:, frames], torch.cat([self.frame[:, frames], self.strength[:, frames]], dim=-1)
+        directions = torch.cat([anchors, -anchors], dim=1).mT.unsqueeze(1).expand(-1, center.shape[1], -1, -1)
+        center, frame, directions = (x.flatten(0, 1).to(matmul_dtype(like)) for x in (center, frame, directions))
+        return Address(center, frame, directions, angles)
+
+    def address_keys(self, key: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor]:
+        """Their codes [B, H, T, 2K] and write strengths [B, H, T, 1]."""
+        codes, strength = self.address(KEYS, key, rotary)(key)
+        return codes, (torch.tanh(strength / WRITE_RANGE) * WRITE_RANGE).exp().to(codes.dtype)
 
     def address_apart(self, query: Tensor, key: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Query codes [B, Hq, T, 2K], a·q [B, Hq, T, 1], key codes [B, H, T, 2K] and write strengths [B, H, T, 1]."""
-        if rotary is not None and (self.address_turn or self.address_gain != 1):
-            cos, sin = rotary.angles(rotary.frequencies.new_tensor([0, -self.address_turn]))
-            query, key = (turn(x, *(self.address_gain * y[i] for y in (cos, sin))) for i, x in enumerate((query, key)))
-        query, key = query.unflatten(1, (key.shape[1], -1)), key.unsqueeze(2)
-        if key.shape[3] == 1:  # a step costs by its calls, and a prompt by its copies
-            both = self.address(torch.cat([query, key], dim=2), slice(None))
-            (query_codes, key_codes), (appetite, strength) = (x.split([query.shape[2], 1], dim=2) for x in both)
-        else:
-            (query_codes, appetite), (key_codes, strength) = self.address(query, QUERIES), self.address(key, KEYS)
-        weight = (torch.tanh(strength[:, :, 0] / WRITE_RANGE) * WRITE_RANGE).exp()
-        return query_codes.flatten(1, 2), appetite.flatten(1, 2), key_codes.squeeze(2), weight
+        """Query codes [B, Hq, T, 2K] and a·q [B, Hq, T, 1], and then `address_keys`."""
+        return *self.address(QUERIES, query, rotary)(query), *self.address_keys(key, rotary)
 
-    def share(self, reads: Reads) -> Tensor:
-        """The weight of the splat read in the output, [B, Hq, T, 1]."""
-        if reads.log_total is None:
-            return torch.ones_like(reads.mass)
-        slope, gain = (x.to(reads.mass.dtype).exp() for x in (self.gate_log_slope, self.gate_log_gain))
-        logit = (reads.mass + LEAST_MASS).log() + gain * reads.appetite + self.gate_bias
-        share = torch.addcmul(logit, slope, self.gate_center - reads.log_total).sigmoid() * reads.reaches
-        return share if self.opening is None else share * torch.tanh(OPENING_RATE * self.opening)
+    def gate(self, dtype: torch.dtype) -> Gate:
+        value_map = (self.value_map + torch.eye(self.value_map.shape[1], device=self.value_map.device)).to(dtype)
+        if not self.window:
+            return Gate(value_map)
+        gain, slope = (x.to(state_dtype(value_map)).exp() for x in (self.gate_log_gain, self.gate_log_slope))
+        opening = None if self.opening is None else torch.tanh(OPENING_RATE * self.opening)
+        return Gate(value_map, gain, slope, self.gate_bias + slope * self.gate_center, opening)
 
     def mix(self, reads: Reads, dtype: torch.dtype) -> Tensor:
-        far = (reads.numerator / (reads.mass + LEAST_MASS)).to(dtype)
-        far = far + far @ self.value_map.to(dtype)
-        if reads.near is None:
-            return far.to(dtype)
-        return torch.lerp(reads.near.to(dtype), far.to(dtype), self.share(reads).to(dtype))
+        return self.gate(dtype)(reads)
 
     def read(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Reads:
         """Both reads of a whole input with no cache, for the compacted tokens."""
         raise NotImplementedError
 
     def diagnose(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> dict[str, Tensor]:
+        return self.findings(self.read(query, key, value, call))
+
+    def findings(self, reads: Reads) -> dict[str, Tensor]:
         """The written codes, the anchors, and the mass and share of each read that found something."""
-        reads = self.read(query, key, value, call)
         reaches = reads.reaches.expand_as(reads.mass)
         return {
             "codes": reads.write_codes.transpose(1, 2)[reads.writes.all(dim=1)[..., 0]],
             "anchors": self.anchors.detach(),
             "mass": reads.mass[reaches],
-            "share": self.share(reads)[reaches],
+            "share": self.gate(reads.mass.dtype).share(reads)[reaches],
         }

@@ -44,6 +44,6 @@ class Scorer(nn.Module):
             return (inner[..., HIDDEN:] + silu(inner[..., :HIDDEN]) @ self.outer.to(features.dtype)).mT
 
     def forward(self, key: Tensor, value: Tensor, rank: Tensor) -> Tensor:
-        """The scores [B, H, T] of tokens with these ranks [B, 1, T] in their documents."""
+        """The scores [B, H, T] of tokens with these ranks [B, H, T] in their documents; negative for no token."""
         worth = self.worth(self.features(key.detach(), value.detach()))
         return worth + self.slope * rank.to(worth.dtype)

@@ -1,32 +1,38 @@
-"""The tokens that a decoder layer holds exactly: a prompt form and a step form of reading and updating them.
+"""The tokens that a decoder layer holds exactly, and how a prompt and a step read and update them.
 
 Heads differ a hundredfold in slots, so the state lays their entries end to end, N in all, in no order within a head:
 
     keys, values [B, N, D]    a key is rotated by its position until it is `cap` tokens old, and unrotated from then on
-    standing [B, N]           see `ops.slots`; EMPTY where no token is
-    positions, heads [B, N]
+    ranks [B, N]              the token's number in its document; negative where no token is
+    levels [B, N]             see `ops.slots`; set as the token leaves the window
+    positions [B, N]
     count [B]                 the tokens of the current document
+
+The tokens that will leave the window during the next few steps are all held already. So one `plan` settles the
+evictions of those steps, by the contest that a prompt uses, and a step only writes its token and reads.
 
 Shapes: B batch, H key/value heads, G query heads for each, T tokens, D head width.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...ops.attend import Read, attend, merge
-from ...ops.rotary import turn
-from ...ops.slots import EMPTY, NEVER, Sight, evictions, pick, rank_of, read_pool, standing_of
+from ...ops.attend import Read, attend, by_distance, hiding, merge
+from ...ops.layout import inverse, places_of
+from ...ops.rotary import Rotary, turn
+from ...ops.slots import NEVER, evictions, level_of, pick, read_entries, standing_of
 from ..cache import State
 from .layer import HostCall
 
-CPU_BLOCK, DEVICE_BLOCK = 128, 1024  # queries that read one gathering of keys
+CPU_BLOCK, DEVICE_BLOCK = 192, 1024  # queries that read one gathering of keys
 GROWTH = 32  # tokens by which a state that is not yet full grows at a time
-BLANKS = {"keys": 0, "values": 0, "standing": EMPTY, "positions": 0}
+BLANKS = {"keys": 0, "values": 0, "ranks": -NEVER, "levels": 0, "positions": 0}
+Score = Callable[[Tensor, Tensor, Tensor], Tensor] | None
 
 
 class Tokens(NamedTuple):
@@ -35,13 +41,13 @@ class Tokens(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
+    extra: Tensor | None  # [B, H·G, T, D + 1]: the output and logsumexp of `HostCall.extra`
     live: Tensor | None
     starts: Tensor | None
     positions: Tensor | None
 
 
-class Exact(NamedTuple):
-    near: Read | None  # [B, H·G, T, ·], or None with no window
+class Evicted(NamedTuple):
     key: Tensor  # [B, H, T, D]: the unrotated key that each query evicts
     value: Tensor
     writes: Tensor  # bool [B, H, T]: whether it evicts one
@@ -55,215 +61,233 @@ class Store:
     cap: int | None = None  # a key further back than this is scored as if it stood there
     reach: int | None = None  # how far back the host's layer sees, if not all the way
 
-    @property
-    def capacities(self) -> list[int]:
-        return [self.sinks + slots + self.window for slots in self.slots]
+    def room(self, tokens: int = NEVER) -> list[int]:
+        """Each head's entries after that many tokens."""
+        return [min(self.sinks + slots + self.window, tokens + -tokens % GROWTH) for slots in self.slots]
 
-    def _sizes(self, state: State) -> list[int]:
-        """Each head's entries: its capacity, or the room that all heads with a greater one have in common."""
-        left, ascending = state["standing"].shape[1], sorted(self.capacities)
-        while left > ascending[0] * len(ascending):
-            left -= ascending.pop(0)
-        return [min(size, left // len(ascending)) for size in self.capacities]
-
-    def check(self, state: State, seen: int) -> None:
-        if state["standing"].shape[1] != sum(self._room(seen)):
-            raise ValueError("This cache was filled with another window or other slots. Start from an empty cache.")
+    def horizon(self, seen: int, short: bool) -> int:
+        """The steps that one plan can cover: the state must not grow meanwhile."""
+        period = GROWTH // 4 if short else GROWTH
+        return min(self.window, period - seen % period)
 
     def empty(self, value: Tensor) -> State:
-        numbers = {"standing": torch.long, "positions": torch.int32, "heads": torch.int16}
-        state = {name: value.new_zeros(len(value), 0, dtype=dtype) for name, dtype in numbers.items()}
-        state |= {name: value.new_zeros(len(value), 0, value.shape[-1]) for name in ("keys", "values")}
-        return state | {"count": value.new_zeros(len(value), dtype=torch.long)}
+        batch, width = value.shape[0], value.shape[-1]
+        state = {name: value.new_zeros(batch, 0, width) for name in ("keys", "values")}
+        state |= {name: value.new_zeros(batch, 0, dtype=torch.int32) for name in ("ranks", "levels", "positions")}
+        return state | {"count": value.new_zeros(batch, dtype=torch.long)}
 
-    def _room(self, tokens: int) -> list[int]:
-        return [min(capacity, tokens + -tokens % GROWTH) for capacity in self.capacities]
-
-    def with_room(self, state: State, tokens: int) -> State:
-        """The state, with empty entries added if it could not hold this many tokens."""
-        wanted = self._room(tokens)
-        if sum(wanted) <= state["standing"].shape[1]:
+    def with_room(self, state: State, seen: int, tokens: int) -> State:
+        """The state after `seen` tokens, with empty entries added if it could not hold this many."""
+        held, wanted = self.room(seen if state["ranks"].shape[1] else 0), self.room(tokens)
+        if state["ranks"].shape[1] != sum(held):
+            raise ValueError("This cache was filled with another window or other slots. Start from an empty cache.")
+        if held == wanted:
             return state
-        sizes, grown = self._sizes(state), {}
-        for name in BLANKS:
-            parts = zip(state[name].split(sizes, dim=1), wanted, strict=True)
-            grown[name] = torch.cat([_filled(name, x, size) for x, size in parts], dim=1)
-        return state | grown | {"heads": _heads(state, wanted)}
+        parts = {name: zip(state[name].split(held, dim=1), wanted, strict=True) for name in BLANKS}
+        return state | {name: torch.cat([_filled(name, *x) for x in xs], dim=1) for name, xs in parts.items()}
+
+    def _entries(self, tokens: Tokens, count: Tensor, rotary: Rotary | None) -> tuple[State, Tensor]:
+        """New tokens as entries [B, H, T, ·], and the count after them."""
+        token = torch.arange(tokens.key.shape[2], device=count.device)
+        rank = (
+            token + count if tokens.starts is None else token - torch.where(tokens.starts, token, -count).cummax(1)[0]
+        )
+        positions = rank if tokens.positions is None else tokens.positions
+        keys = tokens.key if rotary is None else turn(tokens.key, *rotary.angles(positions.unsqueeze(1)))
+        numbers = {"ranks": rank, "levels": rank, "positions": positions}
+        entries = {name: x.int().unsqueeze(1).expand(keys.shape[:3]) for name, x in numbers.items()}
+        padding = 0 if tokens.live is None else (~tokens.live).sum(dim=1)
+        return entries | {"keys": keys, "values": tokens.value}, rank[:, -1] + 1 - padding
+
+    def fill(self, tokens: Tokens, state: State, score: Score, rotary: Rotary | None) -> State:
+        """The state after first tokens that every head has room for, all of one document."""
+        new, count = self._entries(tokens, state["count"].unsqueeze(1), rotary)
+        rank, taken, room = new["ranks"], count.view(-1, 1, 1), self.room(tokens.key.shape[2])
+        left = torch.where(rank < taken - self.window, rank, -1)
+        new["levels"] = level_of(score and score(tokens.key, tokens.value, left), rank, self.sinks)
+        new["ranks"] = torch.where(rank < taken, rank, -NEVER)
+        parts = {name: zip(x.unbind(1), room, strict=True) for name, x in new.items()}
+        return (
+            state
+            | {name: torch.cat([_filled(name, *x) for x in xs], 1) for name, xs in parts.items()}
+            | {"count": count}
+        )
+
+    def _contest(
+        self, pool: State, born: Tensor, sizes: list[int], length: int, plain: Any, score: Score, document: Any = None
+    ) -> tuple[Tensor, Tensor]:
+        """The entry that each query evicts [B, H, T], and the query that evicts each entry. Updates the dict's levels.
+
+        Args:
+            born: [B, N], each entry's token, counted from the first query.
+            plain: gives the unrotated keys of some entries.
+            document: [B, N], if there are several. Earlier ones give way as empty entries do.
+        """
+        arrival, batch = born + self.window, born.shape[0]
+        leaving, due, cell = by_query(arrival, sizes, length)
+        rank = torch.where(leaving < 0, -1, pool["ranks"].gather(1, leaving[:, 0].clamp_min(0)).unsqueeze(1))
+        worth = score and score(plain(leaving.clamp_min(0)), pick(pool["values"], leaving.clamp_min(0)), rank)
+        levels = level_of(worth, rank, self.sinks).flatten(1).gather(1, cell)
+        pool["levels"] = torch.where(due, levels, pool["levels"])
+        standing = standing_of(pool["levels"], pool["ranks"])
+        if document is not None:
+            standing = inverse(standing.argsort(dim=1)) + document * born.shape[1]
+        # With a head as a row. A shorter one is filled up with entries that never arrive.
+        widest = sizes[self.slots.index(max(self.slots))]
+        standing, arrival = (
+            torch.stack([pad(part, (0, widest - part.shape[1]), value=NEVER) for part in x.split(sizes, dim=1)], dim=1)
+            for x in (standing, arrival)
+        )
+        victims = evictions(standing.flatten(0, 1), arrival.flatten(0, 1), length).unflatten(0, (batch, len(sizes)))
+        victims = torch.stack([x + sum(sizes[:head]) for head, x in enumerate(victims.unbind(1))], dim=1)
+        now = torch.arange(length, device=born.device).expand_as(victims)
+        return victims, torch.full_like(born, NEVER).scatter(1, victims.flatten(1), now.flatten(1))
+
+    def _writes(self, rank: Tensor, live: Tensor | None) -> Tensor:
+        writes = torch.stack([rank >= capacity for capacity in self.room()], dim=1)
+        return writes if live is None else writes & live.unsqueeze(1)
 
     def prompt(
-        self, tokens: Tokens, state: State, seen: int, score: Callable[..., Tensor] | None, call: HostCall
-    ) -> tuple[Exact, State]:
-        """Take T tokens, after at most `seen` of their document. `state` is not changed."""
-        (batch, heads, length, _), count = tokens.key.shape, state["count"].unsqueeze(1)
-        token = torch.arange(length, device=count.device).expand(batch, length)
-        live = token >= 0 if tokens.live is None else tokens.live
-        starts = token < 0 if tokens.starts is None else tokens.starts.expand(batch, length)
-        rank = token - torch.where(starts, token, -count).cummax(dim=1)[0]
-        positions = rank if tokens.positions is None else tokens.positions.expand(batch, length)
-        ranks = rank.unsqueeze(1).expand(-1, heads, -1)
-        standing = standing_of(score and score(tokens.key, tokens.value, ranks), ranks, self.sinks)
-        tokens = tokens._replace(query=tokens.query.unflatten(1, (heads, -1)), live=live, starts=starts)
-        state = self.with_room(state, self.window)
-        sizes, rooms, parts, offset = self._sizes(state), self._room(seen + length), [], 0
-        capacities = self.capacities
-        edges = [head for head in range(heads) if not head or capacities[head] != capacities[head - 1]]
-        for first, end in zip(edges, [*edges[1:], heads], strict=True):
-            # Neighbouring heads of one capacity run together, as rows.
-            capacity, number = capacities[first], end - first
-            size, own = sizes[first], slice(first, first + number)
-            held = {name: state[name][:, offset : offset + number * size] for name in BLANKS}
-            held = {name: x.unflatten(1, (number, size)).flatten(0, 1) for name, x in held.items()}
-            *rows, held["count"] = (x.repeat_interleave(number, dim=0) for x in (live, starts, positions, count))
-            vectors = (x[:, own].flatten(0, 1) for x in tokens[:3])
-            limits = capacity, rooms[first], seen
-            results = self._heads_prompt(Tokens(*vectors, *rows), standing[:, own].flatten(0, 1), held, *limits, call)
-            parts.append([x if x is None else x.unflatten(0, (batch, number)) for x in results])
-            offset += number * size
-        columns = list(zip(*parts, strict=True))
-        near = tuple(torch.cat(x, dim=1).flatten(1, 2) for x in columns[:2]) if self.window else None
-        writes = torch.stack([live & (rank >= capacity) for capacity in self.capacities], dim=1)
-        exact = Exact(near, torch.cat(columns[2], dim=1), torch.cat(columns[3], dim=1), writes)  # type: ignore[arg-type]
-        kept = {name: torch.cat([x.flatten(1, 2) for x in xs], 1) for name, xs in zip(BLANKS, columns[4:], strict=True)}
-        kept["heads"] = _heads(state, rooms)
-        return exact, state | kept | {"count": rank[:, -1] + 1 - (~live).sum(dim=1)}
+        self, tokens: Tokens, state: State, seen: int, end: int, score: Score, call: HostCall
+    ) -> tuple[Read, Evicted, State]:
+        """Take T tokens: a document has at most `seen` before them, and `end` with them. `state` is not changed."""
+        (batch, heads, length, _), count, rotary = tokens.key.shape, state["count"].unsqueeze(1), call.rotary
+        cap = self.cap if self.cap is not None and rotary is not None and end > self.cap else None
+        empty, state, room = not state["ranks"].shape[1], self.with_room(state, seen, end), self.room(end)
+        new, after = self._entries(tokens, count, rotary)
 
-    def _heads_prompt(
-        self, tokens: Tokens, standing: Tensor, held: State, capacity: int, room: int, seen: int, call: HostCall
-    ) -> list[Tensor | None]:
-        """With a head as a row: its read, the evicted keys and values, and then the entries of BLANKS to keep."""
-        query, key, value, live, starts, positions = tokens
-        assert live is not None and starts is not None and positions is not None
-        if not self.window:
-            return [None, None, key, value, *(held[name] for name in BLANKS)]
-        (rows, length), size, rotary = live.shape, held["standing"].shape[1], call.rotary
-        token = torch.arange(length, device=key.device).expand(rows, length)
-        born = torch.where(held["standing"] == EMPTY, -NEVER, rank_of(held["standing"]) - held["count"])
-        born, oldest_first = born.sort(dim=1)
-        born = torch.cat([born, token], dim=1)
-        standing = torch.cat([held["standing"].gather(1, oldest_first), standing], dim=1)
-        positions = torch.cat([held["positions"].gather(1, oldest_first), positions.int()], dim=1)
-        values = torch.cat([pick(held["values"], oldest_first), value], dim=1)
-        plain = turned = torch.cat([pick(held["keys"], oldest_first), key], dim=1)
-        cap, turned_query = self.cap or NEVER // 2, query
-        if rotary is not None:
-            plain = turn(turned, *rotary.angles(-positions * ((born < 0) & (born >= -cap))))
-            turned = turn(turned, *rotary.angles(positions * (born >= 0)))
-            turned_query = turn(query, *rotary.query_angles(positions[:, None, size:]))
+        def joined(held: Tensor, new: Tensor) -> Tensor:
+            return torch.cat([x for pair in zip(held.split(room, 1), new.unbind(1), strict=True) for x in pair], dim=1)
 
-        # Earlier documents stand below the current one, so they give way to it as empty entries do.
-        document, taken, first = pad(starts.cumsum(dim=1), (size, 0)), live.sum(dim=1, keepdim=True), size - self.window
-        order = standing.argsort(dim=1).argsort(dim=1) + document * (size + length)
-        block = CPU_BLOCK if key.is_cpu and not torch.compiler.is_compiling() else DEVICE_BLOCK
-        gone, holders = evictions(order, first, length, capacity - self.window, block)
-        entry = torch.arange(size + length, device=key.device).expand_as(gone)
-        leaving = torch.zeros_like(entry).scatter(1, gone.clamp_max(length), entry)[:, :length]
+        pool, sizes = {name: joined(state[name], new[name]) for name in BLANKS}, [size + length for size in room]
+        born, token = state["ranks"] - count, torch.arange(length, device=count.device)
+        plain = state["keys"] if empty else self._unrotated(state["keys"], state["positions"], born, rotary)
+        plain = pool["keys"] if rotary is None else joined(plain, tokens.key)
+        born = joined(born, token.expand(batch, heads, -1))
+        until, document = born + (self.reach or NEVER), None
+        if tokens.starts is not None and not (empty and call.layout.is_one_document):
+            starts, following = tokens.starts.expand(batch, -1), (born + 1).clamp_min(0)
+            ends = pad(torch.where(starts, token, NEVER), (0, 1), value=NEVER).flip(1).cummin(dim=1)[0].flip(1)
+            until, document = until.minimum(ends.gather(1, following)), pad(starts.cumsum(1), (1, 0))
+            document = document.gather(1, following)
+        victims, gone = self._contest(pool, born, sizes, length, lambda x: pick(plain, x), score, document)
+        until = until.minimum(gone)
 
-        next_start = pad(torch.where(starts, token, NEVER), (size - 1, 1), value=NEVER)
-        end = torch.minimum(gone, next_start.flip(1).cummin(dim=1)[0].flip(1))
-        end = torch.minimum(end, born + (self.reach or NEVER))
-        sights = [Sight(turned_query, turned, born, torch.minimum(end, born + cap))]
-        if rotary is not None and seen + length > cap:
-            sights.append(Sight(turn(query, *rotary.query_angles(born.new_full([1], cap))), plain, born + cap, end))
-        read = read_pool(sights, values, holders, block, first, call.softmax)
+        def read(keys: Tensor, angle: Tensor, since: Tensor, until: Tensor) -> Read:
+            query = tokens.query if rotary is None else turn(tokens.query, *rotary.query_angles(angle))
+            block = CPU_BLOCK if keys.is_cpu and not torch.compiler.is_compiling() else DEVICE_BLOCK
+            entries = (x.split(sizes, dim=1) for x in (keys, pool["values"], torch.stack([since, until], dim=2)))
+            tables = [None] * heads if call.bias is None else call.bias.chunk(heads)
+            parts = zip(query.chunk(heads, dim=1), *entries, room, tables, strict=True)
+            reads = [read_entries(q, k, v, *rest, block=block, softmax=call.softmax) for q, k, v, *rest in parts]
+            output, log_total = (torch.cat(x, dim=2).transpose(1, 2) for x in zip(*reads, strict=True))
+            return output, log_total
 
-        present = (born > -NEVER) & (born < taken) & (gone >= taken) & (document == document[:, -1:])
-        kept = torch.where(present, entry, -1 - entry).topk(min(room, size + length), sorted=False).indices
-        keys = torch.where((born.gather(1, kept) < taken - cap).unsqueeze(2), pick(plain, kept), pick(turned, kept))
-        entries = (
-            keys,
-            pick(values, kept),
-            torch.where(present, standing, EMPTY).gather(1, kept),
-            positions.gather(1, kept),
-        )
-        padded = [_filled(name, x, room) for name, x in zip(BLANKS, entries, strict=True)]
-        return [*read, pick(plain, leaving), pick(values, leaving), *padded]
+        near = read(pool["keys"], new["positions"][:, :1], born, until if cap is None else until.minimum(born + cap))
+        taken = length if tokens.live is None else tokens.live.sum(dim=1, keepdim=True)
+        kept = inverse(places_of((gone >= taken) & (born < taken)))[:, : sum(room)]
+        if document is not None:
+            pool["ranks"] = torch.where(document == document[:, -1:], pool["ranks"], -NEVER)
+        state = state | {name: pick(x, kept) if x.ndim > 2 else x.gather(1, kept) for name, x in pool.items()}
+        if cap is not None:
+            near = merge(near, read(plain, token.new_full([1], cap), born + cap, until))
+            old = (born.gather(1, kept) < taken - cap).unsqueeze(2)
+            state["keys"] = torch.where(old, pick(plain, kept), state["keys"])
+        writes = self._writes(new["ranks"][:, 0], tokens.live)
+        return near, Evicted(pick(plain, victims), pick(pool["values"], victims), writes), state | {"count": after}
 
-    def step(
-        self, tokens: Tokens, state: State, seen: int, score: Callable[..., Tensor] | None, call: HostCall
-    ) -> Exact:
-        """`prompt` for one token, on a state with room for it, which it changes in place."""
-        query, key, value, live, starts, positions = tokens
-        (batch, heads, _, width), rotary, standing = key.shape, call.rotary, state["standing"]
-        rank = state["count"].unsqueeze(1) * (1 if starts is None else ~starts)
-        if starts is not None:
-            standing.masked_fill_(starts, EMPTY)
-        state["count"].copy_((rank + (1 if live is None else live)).squeeze(1))
-        ranks = rank.unsqueeze(1).expand(-1, heads, -1)
-        if not self.window:
-            return Exact(None, key, value, ranks >= 0 if live is None else live.unsqueeze(1).expand_as(ranks))
-        positions = rank if positions is None else positions
-        query, key_row = query.view(batch, heads, -1, width), key[:, :, 0]
-        cap = self.cap if self.cap is not None and seen >= self.cap and rotary is not None else NEVER
-        new = {"values": value[:, :, 0], "positions": positions.int().expand(batch, heads)}
-        new["standing"] = standing_of(score and score(key, value, ranks), ranks, self.sinks).squeeze(2)
+    def _unrotated(self, keys: Tensor, positions: Tensor, born: Tensor, rotary: Rotary | None) -> Tensor:
+        return keys if rotary is None else turn(keys, *rotary.angles(-positions * (born >= -(self.cap or NEVER))))
 
-        own = state["heads"].unsqueeze(1) == torch.arange(heads, device=key.device, dtype=torch.int16).unsqueeze(1)
-        age = torch.where(standing == EMPTY, NEVER, rank - rank_of(standing))
-        victim = torch.where(own & (age >= self.window).unsqueeze(1), standing.unsqueeze(1), -2 * EMPTY).argmin(dim=2)
-        victim_age = age.gather(1, victim)
-        writes = victim_age < NEVER if live is None else (victim_age < NEVER) & live
-        rows = torch.arange(batch, device=key.device).unsqueeze(1)
-        evicted_key, evicted_value, turned_query = state["keys"][rows, victim], state["values"][rows, victim], query
-        if rotary is not None:
-            back = -state["positions"].gather(1, victim)
-            if cap < NEVER:
-                back = back * (victim_age <= cap)
-                self._unrotate_at_cap(state, own & (age == cap).unsqueeze(1), live, call)
-            evicted_key = turn(evicted_key, *rotary.angles(back))
-            angles = call.layout.once(
-                "step", lambda: (rotary.angles(positions), rotary.query_angles(positions[:, None]))
-            )
-            key_row, turned_query = turn(key_row, *angles[0]), turn(query, *angles[1])
-        for name, x in (new | {"keys": key_row}).items():
+    def plan(
+        self, state: State, end: int, steps: int, live: Tensor | None, score: Score, rotary: Rotary | None
+    ) -> tuple[State, Tensor, Tensor]:
+        """For up to a window of steps: the entries [B, H, T] that they touch, and their `Evicted` keys and writes."""
+        count, sizes, pool = state["count"].unsqueeze(1), self.room(end), dict(state)
+        born, now = state["ranks"] - count, torch.arange(steps, device=count.device)
+
+        def plain(entries: Tensor) -> Tensor:
+            positions, when = (x.gather(1, entries.flatten(1)).view_as(entries) for x in (state["positions"], born))
+            return self._unrotated(pick(state["keys"], entries), positions, when, rotary)
+
+        victims, gone = self._contest(pool, born, sizes, steps, plain, score)
+        state["levels"].copy_(pool["levels"])
+        plan = {"place": victims}
+        if self.cap is not None and rotary is not None and end + steps - 1 > self.cap:
+            # The key that reaches the cap, or else the victim's, which is about to be overwritten.
+            aged = by_query(torch.where(born + self.cap < gone, born + self.cap, -1), sizes, steps)[0]
+            plan["aged"] = torch.where(aged < 0, victims, aged)
+        return plan, plain(victims), self._writes(count + now, live)
+
+    def step(self, tokens: Tokens, state: State, end: int, plan: State, call: HostCall) -> tuple[Read, Tensor]:
+        """One step of a plan, in place. Returns its read [B, H, G, ·] and the evicted values [B, H, D]."""
+        query, key, value, _, live, _, positions = tokens
+        (batch, heads, _, width), rotary, rank = key.shape, call.rotary, state["count"].unsqueeze(1)
+        keys, values, ranks, place = state["keys"], state["values"], state["ranks"], plan["place"]
+        query, groups, far = query.view(batch, heads, -1, width), query.shape[1] // heads, "aged" in plan
+        positions, wide = rank if positions is None else positions, place.unsqueeze(2).expand(-1, -1, width)
+
+        def put(entries: Tensor, index: Tensor, new: Tensor) -> None:
             if live is not None:
-                x = torch.where(live.view(batch, *[1] * (x.ndim - 1)), x, state[name][rows, victim])
-            state[name][rows, victim] = x
+                new = torch.where(live if new.ndim == 2 else live.unsqueeze(2), new, entries.gather(1, index))
+            entries.scatter_(1, index, new)
 
-        age, groups = age.scatter_(1, victim, 0).unsqueeze(1), query.shape[2]
-        visible = age < min(self.reach or NEVER, cap)
-        if cap < NEVER and rotary is not None:  # each query reads twice: the near keys, and those at the cap
-            far_query = turn(query, *call.layout.once("cap", lambda: rotary.query_angles(rank.new_full([1], cap))))
-            turned_query = torch.cat([turned_query, far_query], dim=2)
-            visible = torch.cat([visible, ~visible & (age < (self.reach or NEVER))], dim=1)
-        read = self._read_heads(turned_query, state, visible.repeat_interleave(groups, dim=1), call)
-        if visible.shape[1] > 1:
-            read = merge(*zip(*(x.split(groups, dim=2) for x in read), strict=True))
-        near, log_total = (x.reshape(batch, -1, 1, x.shape[-1]) for x in read)
-        return Exact((near, log_total), evicted_key.unsqueeze(2), evicted_value.unsqueeze(2), writes.unsqueeze(2))
+        if rotary is not None:
+            cap = self.cap if far else None  # then each query reads twice: the near keys, and those at the cap
+            angles = call.layout.once((groups, cap), lambda: _step_angles(rotary, positions, groups, cap))
+            turned = turn(torch.cat([query] * (1 + far) + [key], dim=2), *angles)
+            query, key = turned.split_with_sizes([groups * (1 + far), 1], dim=2)
+            if far:
+                aged, back = plan["aged"].unsqueeze(2).expand_as(wide), -state["positions"].gather(1, plan["aged"])
+                put(keys, aged, turn(keys.gather(1, aged), *rotary.angles(back)))
+        evicted = values.gather(1, wide)
+        put(keys, wide, key.squeeze(2))
+        put(values, wide, value.squeeze(2))
+        numbers = call.layout.once(heads, lambda: [x.int().expand(batch, heads) for x in (rank, positions)])
+        put(ranks, place, numbers[0])
+        put(state["positions"], place, numbers[1])
 
-    def _read_heads(self, query: Tensor, state: State, visible: Tensor, call: HostCall) -> Read:
-        """Each head's queries [B, H, C, D] on its own entries, of which they see those in `visible` [B, C, N]."""
-        sizes, shape = self._sizes(state), query.shape[:3]
+        # The layers of a model hold the same documents, but its ranks lie in each layer's own order.
+        age, sizes = (numbers[0][:, :1] - ranks).view(batch, 1, 1, -1), self.room(end)
+        state["count"].add_(1 if live is None else live.squeeze(1))
+        visible = age < (self.reach or NEVER)
+        if far:
+            near = age < self.cap  # type: ignore[operator]
+            visible = torch.cat([near] * groups + [visible & ~near] * groups, dim=2)
+        bias = hiding(visible, query)
+        if call.bias is not None:  # only: irregular
+            parts = zip(call.bias.chunk(heads), age[:, 0, 0].split(sizes, dim=1), strict=True)
+            bias = bias + torch.cat([by_distance(table, -x) for table, x in parts], dim=2).transpose(0, 1).unsqueeze(1)
         if min(sizes) == max(sizes):
-            keys, values = (state[name].reshape(-1, sizes[0], query.shape[3]) for name in ("keys", "values"))
-            visible = visible.unflatten(2, (len(sizes), -1)).transpose(1, 2).flatten(0, 1)
-            output, log_total = attend(query.flatten(0, 1).unsqueeze(1), keys, values, visible, call.softmax)
-            return output.reshape(*shape, -1), log_total.reshape(*shape, 1)
-        parts = (
-            query.split(1, 1),
-            state["keys"].split(sizes, 1),
-            state["values"].split(sizes, 1),
-            visible.split(sizes, 2),
-        )
-        outputs, totals = zip(
-            *(attend(q, k, v, seen, call.softmax) for q, k, v, seen in zip(*parts, strict=True)), strict=True
-        )
-        return torch.cat(outputs, dim=1), torch.cat(totals, dim=1)
+            keys, values = (x.view(batch, heads, -1, width) for x in (keys, values))
+            read = attend(query, keys, values, bias.squeeze(1).unflatten(2, (heads, -1)).transpose(1, 2), call.softmax)
+        else:
+            entries = (x.unsqueeze(1).split_with_sizes(sizes, 2) for x in (keys, values))
+            own = zip(query.split_with_sizes([1] * heads, 1), *entries, bias.split_with_sizes(sizes, 3), strict=True)
+            outputs, totals = zip(*[attend(q, k, v, b, call.softmax) for q, k, v, b in own], strict=True)
+            read = torch.cat(outputs, dim=1), torch.cat(totals, dim=1)
+        return merge(*zip(*(x.chunk(2, dim=2) for x in read), strict=True)) if far else read, evicted
 
-    @staticmethod
-    def _unrotate_at_cap(state: State, crossing: Tensor, live: Tensor | None, call: HostCall) -> None:
-        """At most one key of each head, marked in `crossing` [B, H, N], has just become `cap` tokens old."""
-        assert call.rotary is not None
-        entry = crossing.to(torch.uint8).argmax(dim=2)
-        due = crossing.any(dim=1).gather(1, entry)  # by entry, so that heads that name the same one write the same key
-        back = -state["positions"].gather(1, entry) * (due if live is None else due & live)
-        rows = torch.arange(len(entry), device=entry.device).unsqueeze(1)
-        state["keys"][rows, entry] = turn(state["keys"][rows, entry], *call.rotary.angles(back))
+
+def _step_angles(rotary: Rotary, positions: Tensor, groups: int, cap: int | None) -> tuple[Tensor, ...]:
+    """For a head's queries, again at the cap if there is one, and its key: [B, 1, ·, R]."""
+    positions = positions.unsqueeze(1)
+    seen_from = [positions] * groups + ([] if cap is None else [torch.full_like(positions, cap)] * groups)
+    both = zip(rotary.query_angles(torch.cat(seen_from, dim=2)), rotary.angles(positions), strict=True)
+    return tuple(torch.cat(pair, dim=2) for pair in both)
+
+
+def by_query(query: Tensor, sizes: list[int], length: int) -> tuple[Tensor, Tensor, Tensor]:
+    """From a query for each entry [B, N] to each head's entry for each query [B, H, T], or −1.
+
+    Also whether each entry's query is among the T, and its cell among the H·T.
+    """
+    due, cells = (query >= 0) & (query < length), len(sizes) * length
+    cell = torch.cat([x + head * length for head, x in enumerate(query.split(sizes, dim=1))], dim=1) * due
+    entry = torch.arange(query.shape[1], device=query.device).expand_as(query)
+    found = query.new_full((query.shape[0], cells + 1), -1).scatter(1, cell + due, entry)
+    return found[:, 1:].unflatten(1, (len(sizes), length)), due, cell
 
 
 def _filled(name: str, entries: Tensor, size: int) -> Tensor:
     return pad(entries, (0, 0) * (entries.ndim - 2) + (0, size - entries.shape[1]), value=BLANKS[name])
-
-
-def _heads(state: State, sizes: list[int]) -> Tensor:
-    return torch.cat([state["heads"].new_full((len(state["heads"]), size), head) for head, size in enumerate(sizes)], 1)

@@ -43,7 +43,7 @@ def evicted_by_query(layer, key, value, head):
         yield list(gone)
 
 
-def document(layer, query, key, value, positions, rotary, softmax):
+def document(layer, query, key, value, positions, rotary, softmax, bias=None, extra=None):
     """One unpadded document: query [Hq, T, D], key and value [H, T, D]. Returns the output and the last memory."""
     groups, length, store = len(query) // len(key), query.shape[1], getattr(layer, "store", None)
     token, outputs, memories, (frequencies, scale) = torch.arange(length), [], [], rotary
@@ -75,7 +75,16 @@ def document(layer, query, key, value, positions, rotary, softmax):
                 seen_from = turn(query[head, t].expand(length, -1), distance[:, None] * frequencies, scale**2)
                 scores = (seen_from * key[kv]).sum(dim=1)[exact] * softmax.scaling
                 scores = softmax.softcap * torch.tanh(scores / softmax.softcap) if softmax.softcap else scores
-                near = scores.softmax(dim=0) @ value[kv, exact]
+                values = value[kv, exact]
+                if bias is not None:
+                    radius = bias.shape[1] // 2
+                    scores = scores + bias[head, (token - t).clamp(-radius, radius) + radius][exact]
+                if extra is not None:
+                    scores, values = (
+                        torch.cat([scores, extra[1][head, t]]),
+                        torch.cat([values, extra[0][head, t, None]]),
+                    )
+                near = scores.softmax(dim=0) @ values
                 excess = scores.logsumexp(dim=0) - layer.gate_center[head, 0]
                 slope, gain = layer.gate_log_slope[head, 0].exp(), layer.gate_log_gain[head, 0].exp()
                 logit = mass.log() + gain * appetite[t] + layer.gate_bias[head, 0] - slope * excess
@@ -87,7 +96,7 @@ def document(layer, query, key, value, positions, rotary, softmax):
     return torch.stack(outputs), torch.stack(memories[::groups])
 
 
-def attached_oracle(layer, query, key, value, live, positions, rotary, softmax):
+def attached_oracle(layer, query, key, value, live, positions, rotary, softmax, bias=None, extra=None):
     """A batch with padding and documents: each document alone. Returns the output and each row's last memory."""
     output, memories = torch.zeros_like(query), {}
     for row in range(len(query)):
@@ -95,5 +104,7 @@ def attached_oracle(layer, query, key, value, live, positions, rotary, softmax):
         for number in documents[live[row]].unique():
             own = live[row] & (documents == number)
             inputs = (x[row][:, own] for x in (query, key, value))
-            output[row][:, own], memories[row] = document(layer, *inputs, positions[row, own], rotary, softmax)
+            output[row][:, own], memories[row] = document(
+                layer, *inputs, positions[row, own], rotary, softmax, bias, extra and [x[row][:, own] for x in extra]
+            )
     return output, memories

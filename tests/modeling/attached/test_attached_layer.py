@@ -94,7 +94,7 @@ def test_any_mix_of_pieces_steps_crops_copies_and_reorders_gives_the_oracles_out
     want, memories = attached_oracle(layer, *inputs, live, positions, *rest)
     cache, choose, first, rows = SplatCacheLayer(100 if seed % 4 == 1 else None), random.Random(seed).choice, 0, [0, 1]
     while first < want.shape[2]:
-        piece, action = slice(first, first + choose([1, 1, 1, 1, 1, 2, 7, 35])), choose(range(8))
+        piece, action = slice(first, first + choose([1] * (5 if seed % 3 else 40) + [2, 7, 35])), choose(range(8))
         cache.record_past = action == 0
         got = layer(
             *(x[rows, :, piece] for x in inputs), call_for(live[rows, piece], positions[rows, piece], *rest, cache)
@@ -112,6 +112,44 @@ def test_any_mix_of_pieces_steps_crops_copies_and_reorders_gives_the_oracles_out
             rows.reverse()
     for row, memory in memories.items():
         assert_close(cache.state["memory"][rows.index(row)], memory, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("slots", [(3, 9), (5, 5)])
+def test_a_position_bias_and_an_extra_read_join_the_softmax_of_prompts_and_steps(slots, small_pieces):
+    layer, inputs = make_layer(CausalAttachedAttention, slots=slots), random_inputs(2, 60)
+    bias, *extra = (
+        torch.randn(x, dtype=torch.double, requires_grad=True) for x in [(4, 13), (2, 4, 60, 8), (2, 4, 60, 1)]
+    )
+    live = torch.arange(60) >= torch.tensor([[0], [7]])
+    positions, rest = (live.cumsum(1) - 1).clamp_min(0), ((torch.zeros(4, dtype=torch.double), 1.0), Softmax(0.4))
+
+    def run(part, cache=None):
+        call = call_for(live[:, part], positions[:, part], *rest, cache)
+        call = call._replace(rotary=None, bias=bias, extra=tuple(x[:, :, part] for x in extra))
+        return layer(*(x[:, :, part] for x in inputs), call)
+
+    got, want = run(slice(None)), attached_oracle(layer, *inputs, live, positions, *rest, bias, extra)[0]
+    assert_close(got, want)
+    assert_close(*(torch.autograd.grad(x.square().sum(), [bias, *extra, *inputs]) for x in (got, want)))
+    with torch.no_grad():
+        cache, parts = SplatCacheLayer(), [slice(5), *(slice(t, t + 1) for t in range(5, 60))]
+        assert_close(torch.cat([run(part, cache) for part in parts], dim=2), want)
+
+
+@pytest.mark.parametrize("first", [1, 5, 9])
+@torch.no_grad()
+def test_a_prompt_that_fits_every_head_takes_the_hosts_attention_and_leaves_the_same_state(first, small_pieces):
+    layer, inputs = make_layer(CausalAttachedAttention), random_inputs(2, 30)
+    live = torch.arange(30) >= torch.tensor([[0], [3]])
+    positions, rest = (live.cumsum(1) - 1).clamp_min(0), ((torch.rand(4, dtype=torch.double), 1.2), Softmax(0.4))
+    cache = SplatCacheLayer()
+    want = attached_oracle(layer, *inputs, live, positions, *rest)[0]
+    hosts = want[:, :, :first].clone()
+    for part in [slice(first), slice(first, 12), *(slice(t, t + 1) for t in range(12, 30))]:
+        call = call_for(live[:, part], positions[:, part], *rest, cache)._replace(teacher=lambda: hosts)
+        got = layer(*(x[:, :, part] for x in inputs), call)
+        assert (got is hosts) == (part.start is None)
+        assert_close(got, want[:, :, part])
 
 
 @torch.no_grad()
@@ -181,4 +219,4 @@ def test_a_long_input_needs_neither_a_square_tensor_nor_a_loop_over_tokens(kind)
     with Tally() as tally, torch.no_grad():
         layer(*inputs, plain_call(8192))
     assert tally.largest < 8192 * 8192 / 20
-    assert tally.calls < 3 * 8192  # a single step takes over a hundred
+    assert tally.calls < 3 * 8192  # a single step takes dozens
