@@ -230,7 +230,8 @@ def test_a_checkpoint_is_measured_as_what_it_is_beside_its_teacher(run_bench, tm
     rows = run_bench(f"--cases model encoder --lengths 12 --seconds 0 --dtype bfloat16 --model {tmp_path / 'mine'}")
     case, tasks = ("model", 3) if family == "gpt2" else ("encoder", 2)
     assert [(row["case"], row["rival"]) for row in rows] == [(case, "SDPA"), (case, "splat")] * tasks
-    assert "mine" in rows[0]["subject"] and str(tmp_path) not in json.dumps(rows)
+    assert rows[0]["subject"].endswith("mine" if build is tiny_converted else "mine, random splat weights")
+    assert str(tmp_path) not in json.dumps(rows)
 
 
 def test_a_converted_checkpoint_is_timed_with_its_own_weights_and_layers(tmp_path):

@@ -50,7 +50,10 @@ def default_config(case: str, longest: int) -> Any:
 
 def model_label(name: str | None, case: str) -> str:
     kind, shape = ("encoder", "all-MiniLM-L6-v2") if case == "encoder" else ("model", "SmolLM2-135M")
-    return f"Converted {kind}: " + (Path(name).resolve().name if name else f"{shape}'s shape, random weights")
+    if name is None:
+        return f"Converted {kind}: {shape}'s shape, random weights"
+    is_converted = load_config(name).model_type == "splat"
+    return f"Converted {kind}: {Path(name).resolve().name}" + ("" if is_converted else ", random splat weights")
 
 
 def model_rivals(name: str | None, host: Any, device: torch.device, dtype: torch.dtype, compiled: bool) -> list[Rival]:
