@@ -8,13 +8,16 @@ from typing import Any
 from jinja2 import TemplateError
 
 ROLES = ("system", "user", "assistant", "tool")
+OTHER_NAMES = {"developer": "system", "function": "tool"}
 STAND_IN = "\ue000"  # from Unicode's private area, so that it shares no first or last character with an answer
+BESIDE_TURNS = ("tools", "functions", "chat_template_kwargs")  # columns that go to the template
 
 Chat = dict[str, Any]
 
 
 def read_chat(cells: dict[str, Any], where: str) -> Chat:
     """A row with "messages", or with "prompt" and "completion". Each turn's "weight" says whether it is scored."""
+    cells = {name: str(cell) if isinstance(cell, int | float) else cell for name, cell in cells.items()}
     plain = isinstance(cells.get("prompt"), str) and isinstance(cells.get("completion"), str)
     turns = []
     try:
@@ -23,7 +26,9 @@ def read_chat(cells: dict[str, Any], where: str) -> Chat:
             if isinstance(given, str):
                 given = [{"role": speaker, "content": given}] if speaker else json.loads(given)
             turns += [_turn(turn, scored=part != "prompt") for turn in given]
-        tools = json.loads(cells["tools"] or "[]") if isinstance(cells.get("tools"), str) else cells.get("tools")
+        tools, settings = (_parsed(cells.get(name)) for name in ("tools", "chat_template_kwargs"))
+        tools = tools or [{"type": "function", "function": one} for one in _parsed(cells.get("functions")) or ()]
+        settings = {name: value for name, value in (settings or {}).items() if value is not None}
     except (TypeError, KeyError, AttributeError, json.JSONDecodeError):
         raise ValueError(f'{where}: expected turns such as [{{"role": "user", "content": "..."}}], of text.') from None
     if unknown := [turn["role"] for turn in turns if turn["role"] not in ROLES]:
@@ -31,14 +36,26 @@ def read_chat(cells: dict[str, Any], where: str) -> Chat:
     if not any(turn["weight"] and (turn["content"].strip() or turn.get("tool_calls")) for turn in turns):
         raise ValueError(f"{where}: the assistant says nothing, so there is nothing to score.")
     text = "\n".join(turn["content"] for turn in turns)
-    return {"text": text, "messages": turns, "tools": tools or None, "plain": plain, "where": where}
+    return {
+        "text": text,
+        "messages": turns,
+        "settings": settings | {"tools": tools or None},
+        "plain": plain,
+        "where": where,
+    }
+
+
+def _parsed(cell: Any) -> Any:
+    return json.loads(cell or "null") if isinstance(cell, str) else cell
 
 
 def _turn(given: dict[str, Any], scored: bool) -> dict[str, Any]:
     turn = {name: value for name, value in given.items() if value is not None}  # Arrow fills absent fields with None
     content = turn.get("content", "")
     turn["content"] = content if isinstance(content, str) else "".join(part["text"] for part in content)
-    turn["role"] = "system" if turn["role"] == "developer" else turn["role"]
+    turn["role"] = OTHER_NAMES.get(turn["role"], turn["role"])
+    if "function_call" in turn:  # OpenAI's older form of a tool call
+        turn["tool_calls"] = [{"type": "function", "function": turn.pop("function_call")}]
     turn["weight"] = scored and turn["role"] == "assistant" and bool(turn.get("weight", 1))
     for call in turn.get("tool_calls", ()):
         function = call.get("function", call)
@@ -63,7 +80,7 @@ def render_chat(chat: Chat, tokenizer: Any) -> tuple[str, list[range]]:
 
     def render(turns: list[dict[str, Any]]) -> str:
         try:
-            return tokenizer.apply_chat_template(turns, tools=chat["tools"], tokenize=False)
+            return tokenizer.apply_chat_template(turns, **chat["settings"], tokenize=False)
         except (TemplateError, TypeError, ValueError) as error:
             raise ValueError(f"{where}: the chat template refuses this chat: {error}") from None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .annotations import CONLL_SUFFIXES, read_answers, read_conll, read_tags, unnested
-from .chats import read_chat
+from .chats import BESIDE_TURNS, read_chat
 from .files import SUFFIXES, column_key, is_text, read_file, unpacked
 from .sources import open_source
 
@@ -124,7 +124,8 @@ class Rows:
                 raise ValueError(f"{where}: no column {missing[0]!r}. Columns: {list(record)!r:.300}.")
             row = {role: cells[column_key(name)] for role, name in roles.items()}
             if "text" not in row or (not self.labelled and _is_chat(row["text"])):
-                row = read_chat({"messages": row.pop("text", []), "tools": cells.get("tools")} | row, where)
+                beside = {name: cells.get(column_key(name)) for name in BESIDE_TURNS}
+                row = read_chat({"messages": row.pop("text", [])} | beside | row, where)
             elif all(_is_blank(row.get(role)) for role in ("text", "text_pair")):
                 skipped, first_skipped = skipped + 1, first_skipped or where
                 continue
@@ -168,6 +169,8 @@ class Rows:
         if self.labelled in ("class", "number") and not text and not pair:
             text, pair = next((names for names in PAIR_COLUMNS if set(names) <= by_key.keys()), (None, None))
         roles = {"text": choose(text, texts, "text")}
+        if not (self.labelled or text) and "messages" in by_key:
+            logger.warning("%s: %r is read as plain text. For chats, name the column messages.", where, roles["text"])
         if pair or pairs:
             roles["text_pair"] = choose(pair, pairs, "pair")
         if self.labelled:

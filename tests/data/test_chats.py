@@ -80,6 +80,7 @@ def test_tool_calls_are_scored_and_their_results_are_not(pack, suffix):
     ("template", "record", "scored"),
     [
         (UNTAGGED, {"prompt": "Sky?", "completion": "Blue"}, "Blue<|im_end|>"),
+        (UNTAGGED, {"prompt": "2 + 2?", "completion": 4}, "4<|im_end|>"),
         (None, {"prompt": "The sky is", "completion": " blue"}, " blue<eos>"),
         (UNTAGGED, {"prompt": turns("a", "b", "c"), "completion": turns("c", "d")[1:]}, "d<|im_end|>"),
         (UNTAGGED, {"messages": [*turns("a"), turns("a", "b")[1] | {"weight": 0}, *turns("c", "d")]}, "d<|im_end|>"),
@@ -88,6 +89,15 @@ def test_tool_calls_are_scored_and_their_results_are_not(pack, suffix):
 )
 def test_each_form_of_chat_scores_its_answer(pack, template, record, scored):
     assert pack(template, record)[0][1] == scored
+
+
+def test_older_function_calls_and_a_rows_template_settings_reach_the_template(pack):
+    call = {"role": "assistant", "content": "Hm. ", "function_call": CALL["function"]}
+    chat = [*turns("Cold?"), call, {"role": "function", "content": "-3"}]
+    row = {"messages": chat, "functions": [{"name": "weather"}], "chat_template_kwargs": {"mood": "Calm. "}}
+    [(text, scored)] = pack("{{ mood }}" + TAGGED, row)
+    assert text.startswith("Calm. Tool weather. ") and "[tool]-3" in text
+    assert scored == "Hm. weather(Oslo)<|im_end|>"
 
 
 def test_a_chat_that_fits_in_a_row_is_not_split_and_a_long_one_loses_no_answer(pack):
