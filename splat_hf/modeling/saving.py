@@ -14,12 +14,15 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, r
 from transformers.core_model_loading import WeightRenaming
 
 from ..configuration.shipping import ShipsCode
+from .cache_file import load_cache, save_cache
 
 # The part of a model card that holds only for one set of weights and one config.
 MEASURED = re.compile(r"<!-- splat-hf: until the end mark, this describes checkpoint (\w+) -->.*?<!-- end -->", re.S)
 
 
 class SavingMixin(ShipsCode):
+    save_cache, load_cache = save_cache, load_cache  # only: decoder
+
     def save_pretrained(
         self: Any, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any
     ) -> None:

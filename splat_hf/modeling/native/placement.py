@@ -53,6 +53,12 @@ class StaticLayerWithLedger(_WithLedger, StaticLayer):
 _WITH_LEDGER = {DynamicLayer: DynamicLayerWithLedger, StaticLayer: StaticLayerWithLedger}
 
 
+def give_ledger(layer: Any, ledger: Tensor) -> None:
+    layer.__class__, layer.ledger = _WITH_LEDGER.get(type(layer), type(layer)), ledger
+    if layer.is_compileable and not torch.compiler.is_compiling():
+        torch._dynamo.mark_static_address(ledger)
+
+
 class Placement(NamedTuple):
     """Where a call's tokens go, and what they may see."""
 
@@ -92,7 +98,5 @@ def place(x: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None,
     starts: Any = document_starts(positions, live, x, bounds)
     ledger.index_copy_(1, slots + 1, torch.cat([bounds[:, 1:], document + starts.cumsum(dim=1).unsqueeze(-1)], dim=-1))
     if layer is not None and getattr(layer, "ledger", None) is not ledger:
-        layer.__class__, layer.ledger = _WITH_LEDGER.get(type(layer), type(layer)), ledger
-        if is_static and not torch.compiler.is_compiling():
-            torch._dynamo.mark_static_address(ledger)
+        give_ledger(layer, ledger)
     return Placement(slots, positions, live, torch.where(filled, ledger[:, 1:, 2], -1))

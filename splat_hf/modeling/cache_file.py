@@ -1,0 +1,93 @@
+"""A conversation's cache as one safetensors file. Layer i's tensors are named `i.NAME`, and the rest is metadata."""
+
+import json
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from transformers import Cache, DynamicCache, StaticCache
+from transformers.integrations.accelerate import load_offloaded_parameter
+
+from .cache import state_layer
+from .native.placement import give_ledger
+
+CACHE_VERSION, MOST_TOKENS = 1, 2**28
+_SAVED_LAYERS = re.compile(r"(SplatCache|Dynamic|Static)(SlidingWindow)?Layer(WithLedger)?")
+# What a cache depends on besides the weights, and a user can change when loading them.
+_SETTINGS = ("window", "sinks", "slots", "slot_shares", "max_distance", "splat_layers", "sliding_window")
+_SETTINGS += ("rope_parameters", "rope_theta", "address_temperature", "write_rule", "num_attention_heads")
+
+
+def save_cache(model: Any, cache: Cache, path: str | Path) -> None:
+    """Write what `generate` or `forward` returned as its cache. A failed write leaves an older file as it was."""
+    header, tensors = _identity(model) | {"version": CACHE_VERSION, "seen": []}, {}
+    for index, layer in enumerate(getattr(cache, "layers", [cache])):
+        if not _SAVED_LAYERS.fullmatch(kind := type(layer).__name__):
+            raise ValueError(f"Only a dynamic or a static cache can be saved, and this holds a {kind}.")
+        header["seen"].append(seen := int(layer.get_seq_length()))
+        if seen and hasattr(layer, "is_splat") != (index in header["splat_layers"]):
+            raise ValueError(f"This cache is another model's: its layer {index} is a {kind}.")
+        held = getattr(layer, "state", None) or {}
+        if seen and not held:  # a static layer's buffers are longer than its tokens
+            held = {"keys": layer.keys[:, :, :seen], "values": layer.values[:, :, :seen]}
+        if getattr(layer, "ledger", None) is not None:  # only: native
+            held["ledger"] = layer.ledger
+        tensors |= {f"{index}.{name}": x.detach().to("cpu", copy=True).contiguous() for name, x in held.items()}
+    lengths = [layer.get_max_length() for layer in cache.layers if layer.is_compileable]
+    text = json.dumps(header | {"static_length": max(lengths, default=0)})
+    save_file(tensors, path, {"splat_cache": text, "checksum": _seal(text, tensors)})
+
+
+def load_cache(model: Any, path: str | Path) -> Cache:
+    """The cache that `save_cache` wrote, on this model's devices."""
+    try:
+        with safe_open(path, "pt") as file:
+            notes, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.offset_keys()}
+        header = json.loads(text := notes["splat_cache"])
+        if header["version"] > CACHE_VERSION:
+            raise ValueError(f"{path} has the newer cache format {header['version']}. Upgrade splat_hf.")
+        size = header["static_length"]
+        if notes["checksum"] != _seal(text, tensors) or max([size, *header["seen"]]) > MOST_TOKENS:
+            raise SafetensorError("its checksum or its length is wrong")
+    except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is damaged, or is not a file of `save_cache`: {error}") from None
+    for name, value in _identity(model).items():
+        if (saved := header.get(name, value)) != value:
+            raise ValueError(f"{path} is from another model: it has {name}={saved!s:.80}, and this one {value!s:.80}.")
+    cache = StaticCache(model.config, max_cache_len=size) if size else DynamicCache(config=model.config)
+    blocks = next(module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+    for index, (block, seen) in enumerate(zip(blocks, header["seen"], strict=False)):
+        # An offloaded block keeps its weights on the meta device between calls.
+        device = getattr(getattr(block, "_hf_hook", None), "execution_device", next(block.parameters()).device)
+        own = {name.partition(".")[2]: x for name, x in tensors.items() if name.startswith(f"{index}.")}
+        held = {name: x.to(device, copy=True) for name, x in own.items()}  # those are views of the file
+        if held and index in header["splat_layers"]:
+            state_layer(cache, index)._store(held, seen)
+        elif held:  # a sliding layer has seen more than it holds
+            cache.update(held["keys"], held["values"], index)
+            setattr(cache.layers[index], "cumulative_length_int" if size else "cumulative_length", seen)
+        if "ledger" in held:  # only: native
+            give_ledger(cache.layers[index], held["ledger"])
+    return cache
+
+
+def _identity(model: Any) -> dict[str, Any]:
+    if model.config.is_encoder_decoder:  # only: irregular
+        raise ValueError("An encoder-decoder's cache belongs to one input, and is not saved. Generate from that input.")
+    holders, total = (model.config.get_text_config(), model.config), 0
+    settings = {name: getattr(holder, name) for name in _SETTINGS for holder in holders if hasattr(holder, name)}
+    # The bits of each row are added up on its own device, at the speed of memory. Names differ between versions.
+    for name, x in model.state_dict().items():
+        x = torch.atleast_1d((load_offloaded_parameter(model, name) if x.is_meta else x).dequantize().float())
+        total += zlib.crc32(x.view(torch.int32).sum(-1, dtype=torch.int32).cpu().numpy().tobytes())
+    settings = {"model_type": holders[0].model_type, **settings, "dtype": model.dtype, "weights": f"{total:x}"}
+    return json.loads(json.dumps(settings, default=str))
+
+
+def _seal(header: str, tensors: dict[str, torch.Tensor]) -> str:
+    parts = [(key, x.dtype, *x.shape, zlib.crc32(x.flatten().view(torch.uint8).numpy())) for key, x in tensors.items()]
+    return str(zlib.crc32(f"{header}{sorted(parts)}".encode()))
