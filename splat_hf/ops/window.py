@@ -1,6 +1,6 @@
 """An encoder's two reads: exact attention to the tokens less than W away and the first S, and a sum over the others.
 
-Both go by blocks of queries. Indices cut the blocks, so that an exported graph holds no condition on the length.
+Both go by blocks of queries. In a graph, indices cut the blocks, since a slice would put a condition on the length.
 
 Shapes: B batch, Hq query heads, H key/value heads, T tokens, D head width, N blocks of C queries that may see M keys.
 """
@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .attend import Read, Softmax, attend, hiding
+from .attend import Read, Softmax, attend, by_distance, hiding
 from .layout import is_free_to_read
 from .precision import no_autocast, state_dtype
 
-BLOCK = 32
+BLOCK, WIDEST_BLOCK = 32, 256
 SPAN_KEYS = 2**19  # numbers gathered at once on a CPU, where fresh memory costs more than the copy
 
 
@@ -24,29 +24,34 @@ class Band(NamedTuple):
 
     queries: Tensor  # [B·N, C]
     keys: Tensor  # [B·N, M]
-    visible: Tensor  # bool [B·N, C, M]
+    hidden: Tensor  # [B·N, 1, C, M]: the bias that hides the keys which a query does not see
 
 
-def _blocks(length: int, device: torch.device) -> Tensor:
+def _blocks(length: int, size: int, device: torch.device) -> Tensor:
     """The tokens of each block, [N, C], which may run past the end."""
     # A tracer would assume for good that there is one block, or that there are several. A spare makes it several.
-    count = (length + (2 if torch.compiler.is_compiling() else 1) * BLOCK - 1) // BLOCK
-    return torch.arange(count, device=device).unsqueeze(1) * BLOCK + torch.arange(BLOCK, device=device)
+    count = (length + (2 if torch.compiler.is_compiling() else 1) * size - 1) // size
+    return torch.arange(count, device=device).unsqueeze(1) * size + torch.arange(size, device=device)
 
 
-def two_sided_band(live: Tensor, window: int, sinks: int) -> Band:
-    """The band of live tokens [B, T] that are at the front of their rows."""
+def two_sided_band(live: Tensor, window: int, sinks: int, like: Tensor) -> Band:
+    """The band of live tokens [B, T] that are at the front of their rows, for queries `like` these."""
     (batch, length), device = live.shape, live.device
-    query = _blocks(length, device).unsqueeze(2)
+    size = min(max(window // 2, BLOCK), WIDEST_BLOCK)  # a larger block reads more keys in vain, and copies fewer
+    size += -(sinks + 2 * window + size - 2) % 16  # kernels are fastest on whole vectors of keys
+    width = 2 * window + size - 2
+    if not torch.compiler.is_compiling():
+        width, sinks = min(width, length), min(sinks, length)
+    query = _blocks(length, size, device).unsqueeze(2)
     sink = torch.arange(sinks, device=device).expand(query.shape[0], 1, sinks)
-    nearby = query[:, :1] + torch.arange(1 - window, window + BLOCK - 1, device=device)
+    nearby = (query[:, :1] + 1 - window).clamp_max(length - width).clamp_min(0) + torch.arange(width, device=device)
     keys = torch.cat([sink, nearby], dim=2)
-    exact = torch.cat([(query - sink).abs() >= window, ((query - nearby).abs() < window) & (nearby >= 0)], dim=2)
+    exact = torch.cat([(query - sink).abs() >= window, (query - nearby).abs() < window], dim=2)
     # Padding sees itself, so that no softmax is empty.
     visible = exact & ((keys < live.sum(dim=1).view(-1, 1, 1, 1)) | (keys == query))
     first = torch.arange(batch, device=device).view(-1, 1, 1) * length
     places = ((first + x.flatten(1).clamp(0, length - 1)).flatten(0, 1) for x in (query, keys))
-    return Band(*places, visible.flatten(0, 1))  # type: ignore[call-arg,arg-type]
+    return Band(*places, hiding(visible.flatten(0, 1).unsqueeze(1), like))  # type: ignore[call-arg,arg-type]
 
 
 def window_attention(
@@ -62,24 +67,26 @@ def window_attention(
     # A host's projections lie token by token, so all the heads of a token are copied as one row.
     tokens = [x.transpose(1, 2).flatten(0, 1) for x in (query, key, value)]
 
-    def read(queries: Tensor, keys: Tensor, visible: Tensor) -> list[Tensor]:
+    def read(queries: Tensor, keys: Tensor, added: Tensor) -> list[Tensor]:
         places = zip(tokens, (queries, keys, keys), strict=True)
         q, k, v = (x.index_select(0, at.flatten()).unflatten(0, at.shape).transpose(1, 2) for x, at in places)
-        added = hiding(visible.unsqueeze(1), q)
         if bias is not None:
-            table, position, most = bias[0], bias[1].flatten(), bias[0].shape[1] // 2
-            distance = (position[keys].unsqueeze(1) - position[queries].unsqueeze(2)).clamp(-most, most) + most
-            added = added + table.index_select(1, distance.flatten()).unflatten(1, distance.shape).transpose(0, 1)
+            table, position = bias[0], bias[1].flatten()
+            added = added + by_distance(table, position[keys][:, None] - position[queries][:, :, None]).transpose(0, 1)
         return [x.transpose(1, 2) for x in attend(q, k, v, added, softmax)]
 
-    if is_free_to_read(query) and not torch.is_grad_enabled():
-        span = max(SPAN_KEYS // (band.keys.shape[1] * heads * width), 8)
+    span = max(SPAN_KEYS // (band.keys.shape[1] * heads * width), 2)
+    if is_free_to_read(query) and not torch.is_grad_enabled() and len(band.keys) > span:
         reads = [torch.cat(x) for x in zip(*map(read, *(x.split(span) for x in band)), strict=True)]
     else:
         reads = read(*band)
-    token = torch.arange(length, device=query.device)
-    output, log_total = (x.reshape(batch, -1, *x.shape[2:]).index_select(1, token).transpose(1, 2) for x in reads)
+    output, log_total = (_first(x.reshape(batch, -1, *x.shape[2:]).transpose(1, 2), length) for x in reads)
     return output, log_total
+
+
+def _first(x: Tensor, length: int) -> Tensor:
+    """x [B, H, N·C, ·] less what ran past the end."""
+    return x[:, :, torch.arange(length, device=x.device)] if torch.compiler.is_compiling() else x[:, :, :length]
 
 
 def sum_beyond(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
@@ -94,20 +101,33 @@ def sum_beyond(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor
     with no_autocast(query):
         if not window:
             return query @ (key.mT @ value)
-        blocks = _blocks(length, key.device)
+        queries, triangle = _cut(query, 0), key.new_ones(BLOCK, BLOCK).tril()
+        total = queries.new_zeros(*queries.shape[:2], value.shape[3])
 
-        def cut(x: Tensor, tokens: Tensor) -> Tensor:
-            return x.index_select(2, tokens.clamp(0, length - 1).flatten()).unflatten(2, tokens.shape)
+        def read_edge(shift: int, seen: Tensor) -> Tensor:
+            """Adds it to the total, and returns each block's memory [B·H, N, ·, ·]."""
+            keys, values = _cut(key, shift), _cut(value, shift)
+            total.baddbmm_(torch.bmm(queries, keys.mT).mul_(seen), values)
+            return torch.bmm(keys.mT, values).unflatten(0, (key.shape[0] * key.shape[1], -1)).to(state_dtype(key))
 
-        def side(sign: int) -> tuple[Tensor, Tensor]:
-            tokens = blocks + sign * window
-            keys, values = cut(key, tokens).mul_(((tokens >= 0) & (tokens < length)).unsqueeze(2)), cut(value, tokens)
-            edge = (queries @ keys.mT).mul_(sign * (blocks[:1] - blocks[:1].T) >= 0) @ values
-            sums = keys.mT @ values
-            sums = pad(sums if sign < 0 else sums.flip(2), (0, 0, 0, 0, 1, -1)).cumsum(2, dtype=state_dtype(key))
-            return edge, sums if sign < 0 else sums.flip(2)
+        memory = _sums_before(read_edge(-window, triangle))
+        memory += _sums_before(read_edge(window, triangle.T).flip(1)).flip(1)
+        total.baddbmm_(queries, memory.flatten(0, 1).to(key.dtype))
+    return _first(total.view(*key.shape[:2], -1, value.shape[3]), length)
 
-        queries = cut(query, blocks)
-        (left, before), (right, after) = side(-1), side(1)
-        total = (queries @ (before + after).to(key.dtype)).add_(left).add_(right)
-    return total.flatten(2, 3).index_select(2, torch.arange(length, device=key.device))
+
+def _cut(x: Tensor, shift: int) -> Tensor:
+    """x [B, H, T, ·] as blocks [B·H·N, C, ·] that begin at token `shift`, with zeros where there is no token."""
+    length = x.shape[2]
+    if torch.compiler.is_compiling():
+        tokens = _blocks(length, BLOCK, x.device) + shift
+        return (x[:, :, tokens.clamp(0, length - 1)] * ((tokens >= 0) & (tokens < length)).unsqueeze(2)).flatten(0, 2)
+    if shift or length % BLOCK:
+        shift = max(min(shift, length), -length)
+        x = pad(x, (0, 0, -shift, shift + -length % BLOCK))
+    return x.reshape(-1, BLOCK, x.shape[3])
+
+
+def _sums_before(x: Tensor) -> Tensor:
+    """For each block of x [·, N, ·, ·], the sum of the earlier ones."""
+    return pad(x, (0, 0, 0, 0, 1, -1)).cumsum_(dim=1)

@@ -33,7 +33,7 @@ def test_the_window_matches_its_oracle_with_padding_sinks_and_a_bias(seed, monke
     _, heads, length, _ = leaves[0].shape
     window, sinks, softmax = choose(WINDOWS), choose([0, 1, 5]), Softmax(0.4, choose([None, None, 1.5]))
     counts = [length, choose(range(1, length + 1))]
-    band = ops.two_sided_band(torch.arange(length) < torch.tensor(counts)[:, None], window, sinks)
+    band = ops.two_sided_band(torch.arange(length) < torch.tensor(counts)[:, None], window, sinks, leaves[0])
     table = torch.randn(heads, 19, dtype=torch.float64, requires_grad=True)
     positions = torch.randint(1, 3, (2, length)).cumsum(dim=1)
     bias = choose([None, (table, positions)])

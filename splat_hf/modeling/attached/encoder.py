@@ -1,15 +1,21 @@
 """The attached layer of an encoder: a window on both sides, and a splat read of the rest."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import pad
 
 from ...configuration.attached import AttachedOptions
+from ...ops.attend import Read
+from ...ops.layout import Layout, is_free_to_read
 from ...ops.precision import state_dtype
 from ...ops.rotary import turn
 from ...ops.window import sum_beyond, two_sided_band, window_attention
 from .layer import AttachedAttention, HostCall, Reads
+
+GROUP_TOKENS = 2048
 
 
 class EncoderAttachedAttention(AttachedAttention):
@@ -21,36 +27,59 @@ class EncoderAttachedAttention(AttachedAttention):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
         layout = call.layout
-        if call.teacher is None or not statically_known_true(layout.length <= self.window):
-            return layout.restore(self.mix(self.read(query, key, value, call), value.dtype))
-        output = call.teacher()
-        if torch.is_grad_enabled():  # DDP waits for every parameter's gradient, so each gets its zeros
-            output = output + torch.cat([x.flatten() for x in self.parameters()])[:0].sum()
-        return output if layout.live is None else output * layout.live[:, None, :, None]
+        if call.teacher is not None and statically_known_true(layout.length <= self.window):
+            output = call.teacher()
+            if torch.is_grad_enabled():  # DDP waits for every parameter's gradient, so each gets its zeros
+                output = output + torch.cat([x.flatten() for x in self.parameters()])[:0].sum()
+            return output if layout.live is None else output * layout.live[:, None, :, None]
+        if not is_free_to_read(query) or torch.is_grad_enabled() or (layout.live is None and len(query) == 1):
+            return self._mixed(query, key, value, call)
+        # A few rows at a time fit a CPU's cache, and need not read the padding that ends them all.
+        output = torch.zeros_like(query, dtype=value.dtype)
+        for rows, part in layout.once("row groups", lambda: list(_row_groups(layout, len(query)))):
+            own = rows, slice(None), slice(part.length)
+            angles = call.angles and tuple(x.expand(len(query), -1, -1)[rows, : part.length] for x in call.angles)
+            output[own] = self._mixed(query[own], key[own], value[own], call._replace(layout=part, angles=angles))  # type: ignore[arg-type]
+        return output
+
+    def _mixed(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
+        return call.layout.restore(self.mix(self.read(query, key, value, call), value.dtype))
 
     def read(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Reads:
-        layout, window, sinks = call.layout, self.window, self.sinks
+        layout = call.layout
         query, key, value = (layout.compact(x) for x in (query, key, value))
-        token = torch.arange(layout.length, device=key.device)
-        live = (token >= 0).expand(key.shape[0], -1) if layout.live is None else layout.compact_live
-        writes = (live & (token >= sinks))[:, None, :, None]
-        if not torch.compiler.is_compiling():
-            window, sinks = min(window, layout.length), min(sinks, layout.length)
+        live, writes, reaches = layout.once(("roles", self.window, self.sinks), lambda: self._roles(layout, key))
+        near, log_total = self._read_near(query, key, value, live, call) if self.window else (None, None)
         query_codes, appetite, key_codes, weight = self.address_apart(query, key, call.rotary)
-        written = pad(value.to(key_codes.dtype), (0, 1), value=1.0) * (
-            weight * writes
-        )  # the last column sums to the mass
-        far = sum_beyond(query_codes, key_codes, written, window).to(state_dtype(value))
-        numerator, mass = far[..., :-1], far[..., -1:]
-        if not window:
-            return Reads(None, None, numerator, mass, appetite, writes, key_codes, writes)
+        appetite = appetite.contiguous()  # as a view it would keep the framed queries alive
+        written = pad(value.to(key_codes.dtype), (0, 1), value=1.0).mul_(weight * writes)  # the ones sum to the mass
+        far = sum_beyond(query_codes, key_codes, written, self.window).to(state_dtype(value))
+        return Reads(near, log_total, far[..., :-1], far[..., -1:], appetite, reaches, key_codes, writes)
 
+    def _read_near(self, query: Tensor, key: Tensor, value: Tensor, live: Tensor, call: HostCall) -> Read:
+        layout, sizes, bias = call.layout, (self.window, self.sinks), None
         if call.angles is not None:
             angles = [layout.compact(x.expand(key.shape[0], -1, -1).unsqueeze(1)) for x in call.angles]
             query, key = turn(query, *angles), turn(key, *angles)
-        band = layout.once((window, sinks), lambda: two_sided_band(live, window, sinks))
-        bias = None if call.bias is None else (call.bias, layout.compact_row(token.expand_as(live)))
-        near, log_total = window_attention(query, key, value.to(key.dtype), band, call.softmax, bias)
+        if call.bias is not None:
+            bias = call.bias, layout.compact_row(torch.arange(layout.length, device=key.device).expand_as(live))
+        band = layout.once(("band", *sizes), lambda: two_sided_band(live, *sizes, query))
+        return window_attention(query, key, value.to(key.dtype), band, call.softmax, bias)
+
+    def _roles(self, layout: Layout, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Which compacted tokens are live [B, T], write to the memory and have something to read there [B, 1, T, 1]."""
+        token = torch.arange(layout.length, device=key.device)
+        live = (token >= 0).expand(key.shape[0], -1) if layout.live is None else layout.compact_live
         last = live.sum(dim=1, keepdim=True) - 1
-        reaches = (token - window >= sinks) | ((token + window <= last) & (last >= sinks))
-        return Reads(near, log_total, numerator, mass, appetite, (reaches & live)[:, None, :, None], key_codes, writes)
+        reaches = (token - self.window >= self.sinks) | ((token + self.window <= last) & (last >= self.sinks))
+        return live, (live & (token >= self.sinks))[:, None, :, None], (live & reaches)[:, None, :, None]
+
+
+def _row_groups(layout: Layout, batch: int) -> Iterator[tuple[slice, Layout]]:
+    """Neighbouring rows, and their layout up to their last live token, unless they have none."""
+    size = max(GROUP_TOKENS // layout.length, 1)
+    for rows in (slice(first, first + size) for first in range(0, batch, size)):
+        if layout.live is None:
+            yield rows, layout.part(rows)
+        elif len(columns := layout.live[rows].any(dim=0).nonzero()):
+            yield rows, layout.part(rows, slice(int(columns[-1]) + 1))

@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
 from splat_hf.configuration.attached import AttachedOptions
+from splat_hf.modeling.attached import encoder
 from splat_hf.modeling.attached.encoder import EncoderAttachedAttention
 from splat_hf.modeling.attached.layer import HostCall
 from splat_hf.ops.attend import Softmax
@@ -23,13 +24,13 @@ class Host(torch.nn.Module):
         self.layer = EncoderAttachedAttention(2, 2, 4, AttachedOptions(window, min(window, 2), [], 3, calibrated=True))
         self.bias, self.taught = reach and torch.nn.Parameter(torch.randn(2, 2 * reach + 1)), 0
 
-    def forward(self, states, live, has_teacher=True):
+    def forward(self, states, live, has_teacher=True, angles=None):
         def teacher():
             self.taught += 1
             return self.softmax(states, live)
 
         call = HostCall(Layout(states.shape[3], live), Softmax(0.5), teacher=teacher if has_teacher else None)
-        return self.layer(*states.unbind(), call._replace(bias=self.bias))
+        return self.layer(*states.unbind(), call._replace(bias=self.bias, angles=angles))
 
     def softmax(self, states, live):
         mask = torch.where(live[:, None, None], 0.0, -1e30)
@@ -55,7 +56,20 @@ def test_an_input_that_fits_the_window_takes_the_hosts_attention_with_the_same_o
     assert host.taught == 1
 
 
-@pytest.mark.parametrize(("window", "reach"), [(0, None), (8, None), (40, 5)])
+@pytest.mark.parametrize("seed", range(12))
+def test_inference_by_groups_of_rows_equals_training_on_the_whole_batch(seed, monkeypatch):
+    monkeypatch.setattr(encoder, "GROUP_TOKENS", [1, 150, 2048][seed % 3])
+    host = Host([0, 8, 8, 70][seed % 4], [None, 5][seed % 2])
+    torch.manual_seed(seed)
+    states, live = inputs(5, 75)
+    live = (live | (seed > 5)) & (torch.arange(75) < torch.tensor([[75], [40], [0], [0], [1]]) + 75 * (seed > 9))
+    angles = torch.randn(2, 5 if seed % 5 else 1, 75, 4).unbind()
+    want = host(states, live, angles=angles)
+    with torch.no_grad():
+        assert_close(host(states, live, angles=angles), want)
+
+
+@pytest.mark.parametrize(("window", "reach"), [(0, None), (8, None), (70, 5)])
 @torch.no_grad()
 def test_one_exported_graph_serves_every_batch_length_and_mask(window, reach):
     host, batch, length = Host(window, reach), Dim("batch"), Dim("length")
