@@ -1,5 +1,6 @@
 """Tiny random models and a tokenizer, for tests that need no network."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -10,9 +11,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from splat_hf import convert
-from splat_hf.configuration.attached import is_decoder, key_heads
+from splat_hf.configuration.stacks import stacks_of
+from splat_hf.conversion.survey import survey
 from splat_hf.modeling.hosts.families import FAMILIES as TESTED
-from splat_hf.modeling.hosts.sites import attention_modules
 
 DECODERS, ENCODERS = ([name for name, row in TESTED.items() if row.kind == kind] for kind in ("decoder", "encoder"))
 VOCAB, PAD, EOS, MASK = 259, 256, 257, 258
@@ -44,11 +45,42 @@ FAMILIES = {
     "modernbert": _TEXT | {"local_attention": 8, "layer_types": _MIXED, "cls_token_id": EOS, "sep_token_id": EOS},
     "vit": _WIDTH | {"image_size": 24, "patch_size": 4, "initializer_range": 0.15},
 }
+IMAGE = PAD - 1  # the token that stands for a part of an image, which `tokens` gives too
+_VISION = FAMILIES["vit"]
+_TOWER = _VISION | {"num_hidden_layers": 1, "patch_size": 6}
+_AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
+_SEQ2SEQ = _TOKENS | {"d_model": 32, "decoder_start_token_id": EOS}
+_SIDES = {"encoder_layers": 3, "decoder_layers": 2, "encoder_attention_heads": 4, "decoder_attention_heads": 2}
+_SIDES |= _SEQ2SEQ | {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "init_std": 0.15}
+_T5 = {"num_layers": 3, "num_decoder_layers": 2, "num_heads": 4, "d_kv": 8, "d_ff": 48}
+_CONVOLUTIONS = {"conv_dim": [8, 8], "conv_stride": [8, 5], "conv_kernel": [10, 8], "num_conv_pos_embeddings": 8}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 48, "out_hidden_size": 32}
+# Families that have no row in the table of hosts.
+FAMILIES |= {
+    "glm4": _GROUPED | {"head_dim": 8},
+    "smollm3": _GROUPED | {"no_rope_layers": [1, 1, 0]},
+    "gpt_oss": _GEMMA | {"layer_types": _MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma3": {"text_config": FAMILIES["gemma3_text"], "vision_config": _TOWER, "mm_tokens_per_image": 16},
+    "llava": {"text_config": _GROUPED | {"model_type": "llama"}, "vision_config": _TOWER, "image_seq_length": 16},
+    "mistral3": {"text_config": _GROUPED, "vision_config": _TOWER | {"head_dim": 8}, "spatial_merge_size": 1},
+    "qwen2_5_vl": {"text_config": _GROUPED | _AXES, "vision_config": _QWEN_TOWER | {"patch_size": 2}},
+    "t5": _SEQ2SEQ | _T5 | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12},
+    "bart": _SIDES | {"forced_eos_token_id": None},
+    "whisper": _SIDES | {"num_mel_bins": 8, "max_source_positions": 50, "begin_suppress_tokens": None},
+    "electra": _TEXT | {"embedding_size": 16},
+    "dinov2": _VISION,
+    "clip_vision_model": _VISION,
+    "clip_text_model": _TEXT,
+    "clip": {"text_config": _TEXT, "vision_config": _VISION},
+    "wav2vec2": _TEXT | _CONVOLUTIONS | {"feat_extract_norm": "layer"},
+}
+for _wrapper in ("gemma3", "llava", "mistral3", "qwen2_5_vl"):
+    FAMILIES[_wrapper]["image_token_id" if _wrapper == "qwen2_5_vl" else "image_token_index"] = IMAGE
 
 
 def tiny_host(family="llama", auto=AutoModelForCausalLM, **config):
     torch.manual_seed(0)
-    fields = FAMILIES.get(family, _GROUPED) | config
+    fields = copy.deepcopy(FAMILIES.get(family, _GROUPED) | config)
     # Eager is the one kernel that applies a soft cap in every Transformers version.
     kernel = {"attn_implementation": "eager"} if family == "gemma2" else {}
     return auto.from_config(AutoConfig.for_model(family, **fields), **kernel).eval()
@@ -71,14 +103,13 @@ def tiny_converted(family="llama", auto=AutoModelForCausalLM, host=None, **optio
     """
     options = {"window": 4, "sinks": 2, "softmax_layers": [1], "num_anchors": 8} | options
     host = host or tiny_host(family, auto)
-    slotted = is_decoder(host.config) and options["window"]
+    survey(config := copy.deepcopy(host.config))
+    first = stacks_of(config)[0]
+    slotted = first.causal and options["window"]
     model = convert(host, **{"slots": 3} | options if slotted else options)
     model.config.update({"calibrated": True, "untrained": False})
     if slotted:
-        shares = [
-            [(layer + 3 * head) % 4 for head in range(key_heads(host.config))]
-            for layer in range(len(attention_modules(model)))
-        ]
+        shares = [[(layer + 3 * head) % 4 for head in range(first.key_heads)] for layer in first.layers]
         model.config.update({"slot_shares": shares, "max_distance": 20})
     model.build_layers()
     return liven(model)

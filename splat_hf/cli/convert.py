@@ -22,8 +22,9 @@ def main(argv: list[str]) -> None:
         action="append",
         default=[],
         metavar="FILE_OR_DATASET",
-        help="what to train on; may be repeated (default: a language model samples its own text)",
+        help="the text, images or audio to train on; may be repeated (default: a language model samples its own text)",
     )
+    add("--revision", help="the Hub model's branch, tag or commit (default: main)")
     add("--column", help="the data's text column, if its name does not tell")
     add("--split", help="the data's split (default: train)")
     add(
@@ -46,6 +47,12 @@ def main(argv: list[str]) -> None:
     add("--tokens", type=int, metavar="N", help="the training budget (default: 49152; encoders: 300000)")
     add("--length", type=int, metavar="N", help="tokens in a training sequence (default: 2048; encoders: 256)")
     add(
+        "--max-length",
+        type=int,
+        metavar="N",
+        help="extend a table of learned positions to this many tokens, and train at that length too",
+    )
+    add(
         "--train",
         choices=("splat", "lora", "full"),
         help="what distillation changes beside the splat layers: nothing, a LoRA that is merged at the end, or the "
@@ -59,14 +66,13 @@ def main(argv: list[str]) -> None:
     add("--device-map", help="spread the model over devices, as in from_pretrained; for example auto")
     add("--seed", type=int, help="(default: 0)")
     options = vars(parser.parse_args(argv))
-    model, output, data, dtype, device_map = (
-        options.pop(n) for n in ("model", "output", "data", "dtype", "device_map")
-    )
+    model, output, data = (options.pop(name) for name in ("model", "output", "data"))
+    loading = [options.pop(name) for name in ("dtype", "device_map", "revision")]
 
     from ..conversion.checkpoint import convert_checkpoint
     from ..conversion.recipe import Recipe
     from ..conversion.report_display import report_text
 
     recipe = Recipe(**{name: value for name, value in options.items() if value is not None})
-    if report := convert_checkpoint(model, output, data, recipe, dtype, device_map):
+    if report := convert_checkpoint(model, output, data, recipe, *loading):
         print(f"\nSaved to {output}\n\n{report_text(report)}")

@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from .stacks import is_decoder, stack_config, stacks_of
 
 # A model made of sliding layers alone is converted only if they are at least this wide.
 WIDE_WINDOW = 1024
@@ -58,33 +59,36 @@ class AttachedOptions:
         self.softmax_layers = sorted(set(layers))
 
     def check_against(self, host: PreTrainedConfig) -> None:
+        first, count = stacks_of(host)[0], stacks_of(host)[-1].layers.stop
+        for stack in stacks_of(host):  # only: irregular
+            require_count("splat_stacks: layers", len(stack.layers), 1, 2**12)
+            require_count("splat_stacks: heads", max(stack.heads, stack.key_heads), 1, 2**12)
         for index in self.softmax_layers:
-            if not 0 <= index < host.num_hidden_layers:
-                raise ValueError(
-                    f"`softmax_layers` holds {index}, which is out of range. Use 0 to {host.num_hidden_layers - 1}."
-                )
+            if not 0 <= index < count:
+                raise ValueError(f"`softmax_layers` holds {index}, which is out of range. Use 0 to {count - 1}.")
         reach, shares = host_reach(host), self.slot_shares
         if reach is not None and self.window > reach:
             raise ValueError(f"`window` is {self.window}, but this model sees {reach} tokens. Use a smaller window.")
-        if self.slots and not is_decoder(host):
+        if self.slots and not first.causal:
             raise ValueError("`slots` has no effect on an encoder, which keeps no cache. Remove it.")
         if shares is not None and (
-            [len(layer) for layer in shares] != [key_heads(host)] * host.num_hidden_layers
+            [len(layer) for layer in shares] != [first.key_heads] * len(first.layers)
             or not all(0 <= share < math.inf for layer in shares for share in layer)
         ):
             raise ValueError("`slot_shares` needs one number of at least 0 for each layer and KV head.")
 
     def head_slots(self, host: PreTrainedConfig) -> dict[int, list[int]]:
-        """The slots of each splat layer's heads. They average `slots` exactly."""
-        layers, heads = [i for i in convertible_layers(host) if i not in self.softmax_layers], key_heads(host)
+        """The slots of each splat layer's heads. They average `slots` exactly, over the first stack."""
+        splat, first = [i for i in convertible_layers(host) if i not in self.softmax_layers], stacks_of(host)[0]
+        layers, heads = [index for index in splat if index in first.layers], first.key_heads
         shares = [x + 1e-12 for i in layers for x in (self.slot_shares[i] if self.slot_shares else [1] * heads)]
         # No head needs more slots than a table of learned positions has rows.
-        most = math.inf if getattr(host, "rope_parameters", None) else max(host_length(host), self.slots)
+        most = math.inf if getattr(stack_config(host), "rope_parameters", None) else max(host_length(host), self.slots)
         counts, slots, weight = [0] * len(shares), self.slots * len(shares), sum(shares)
         for head in sorted(range(len(shares)), key=lambda head: -shares[head]):
             counts[head] = int(min(round(slots * shares[head] / max(weight, shares[head])), most))
             slots, weight = slots - counts[head], weight - shares[head]
-        return {layer: counts[place * heads : (place + 1) * heads] for place, layer in enumerate(layers)}
+        return {layer: counts[place * heads : (place + 1) * heads] for place, layer in enumerate(splat)}
 
 
 def require_count(name: str, value: Any, least: int, most: int) -> None:
@@ -105,35 +109,27 @@ def with_defaults(given: dict[str, Any], host: PreTrainedConfig, format_version:
         if rope and is_decoder(host):
             fitted |= {"turned_keys": True, "max_distance": host.max_position_embeddings - 1}
         return fitted | given
-    if not is_decoder(host):
-        return given
-    return {"num_anchors": 16, "slots": max(host_length(host) // 16, 128) if given.get("window", 1) else 0} | given
-
-
-def is_decoder(host: PreTrainedConfig) -> bool:
-    family = host.model_type
-    return family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and family not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-
-def key_heads(host: PreTrainedConfig) -> int:
-    return getattr(host, "num_key_value_heads", None) or host.num_attention_heads
+    slots = max(host_length(host) // 16, 128) if stacks_of(host)[0].causal and given.get("window", 1) else 0
+    return ({"num_anchors": 16} if is_decoder(host) else {}) | {"slots": slots} | given
 
 
 def host_length(host: PreTrainedConfig) -> int:
-    """The furthest that the host was made to look."""
-    return host_reach(host) or getattr(host, "max_position_embeddings", 4096)
+    """The furthest that the host's first stack was made to look."""
+    return host_reach(host) or getattr(stack_config(host), "max_position_embeddings", None) or 4096
 
 
-def _sliding(host: PreTrainedConfig) -> list[bool]:
-    if kinds := getattr(host, "layer_types", None):
+def _sliding(host: PreTrainedConfig, index: int) -> list[bool]:
+    config = stack_config(host, index)
+    if kinds := getattr(config, "layer_types", None):
         return [kind != "full_attention" for kind in kinds]
-    return [getattr(host, "sliding_window", None) is not None] * host.num_hidden_layers
+    return [getattr(config, "sliding_window", None) is not None] * len(stacks_of(host)[index].layers)
 
 
 def host_reach(host: PreTrainedConfig) -> int | None:
-    """How many tokens the layers that we convert can see in the host, if they cannot see all."""
-    width = getattr(host, "sliding_window", None)
-    return width if width and width >= WIDE_WINDOW and all(_sliding(host)) else None
+    """How many tokens the decoder layers that we convert can see in the host, if they cannot see all."""
+    width = getattr(stack_config(host), "sliding_window", None)
+    wide = width and width >= WIDE_WINDOW and stacks_of(host)[-1].causal
+    return width if wide and all(_sliding(host, 0)) else None
 
 
 def convertible_layers(host: PreTrainedConfig) -> list[int]:
@@ -141,5 +137,6 @@ def convertible_layers(host: PreTrainedConfig) -> list[int]:
 
     The exception is a model like Mistral 7B v0.1, whose every layer slides over thousands of tokens.
     """
-    wide = host_reach(host) is not None
-    return [index for index, sliding in enumerate(_sliding(host)) if wide or not sliding]
+    wide, stacks = host_reach(host) is not None, enumerate(stacks_of(host))
+    layers = (pair for index, stack in stacks for pair in zip(stack.layers, _sliding(host, index), strict=False))
+    return [layer for layer, sliding in layers if wide or not sliding]

@@ -2,23 +2,38 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from .attached import AttachedOptions, convertible_layers, is_decoder, with_defaults
+from .attached import AttachedOptions, convertible_layers, with_defaults
 from .native import NativeOptions
 from .shipping import ENTRY, ShipsCode, write_code
+from .stacks import stacks_of
 
 FORMAT_VERSION = 2
 MOST_LABELS = 2**22
-_TASKS = ("CausalLM", "MaskedLM", "SequenceClassification", "TokenClassification", "QuestionAnswering")
-AUTO_CLASSES = {"AutoModel": "SplatModel"} | {
-    f"AutoModelFor{task}": f"SplatFor{task}" for task in (*_TASKS, "ImageClassification")
+# The heads of the kinds that have these words. Where a host's class serves two heads, the earlier names it.
+_HEADS = {
+    "decoder irregular": ("ImageTextToText", "Seq2SeqLM", "SpeechSeq2Seq"),  # only: irregular
+    "decoder": ("CausalLM",),  # only: decoder
+    "encoder": ("MaskedLM",),  # only: encoder
+    "native": ("MaskedLM",),  # only: native
+    "": ("SequenceClassification", "TokenClassification", "QuestionAnswering"),
+    "converted encoder": ("ImageClassification", "MultipleChoice", "PreTraining"),  # only: encoder
+    "encoder irregular": ("AudioClassification", "CTC", "ZeroShotImageClassification"),  # only: irregular
 }
-# A native model has no limit, but tools such as lm-eval cut the input short unless a config states a length.
-NATIVE_LENGTH = 2**20  # only: native
 
+
+def auto_classes(kind: str) -> dict[str, str]:
+    heads = (head for words, group in _HEADS.items() if set(words.split()) <= set(kind.split()) for head in group)
+    return {"AutoModel": "SplatModel"} | {f"AutoModelFor{head}": f"SplatFor{head}" for head in heads}
+
+
+AUTO_CLASSES = auto_classes(" ".join(_HEADS))
+# A native model has no limit, but tools such as lm-eval cut the input short unless a config states a length.
+NATIVE_LENGTH = 2**20
 _OPTIONS: dict[str, Any] = {
     "converted": AttachedOptions,  # only: converted
     "native": NativeOptions,  # only: native
@@ -26,7 +41,7 @@ _OPTIONS: dict[str, Any] = {
 # Every config has these, so they exist twice in a converted one, and the two copies must agree.
 _MIRRORED = (
     *("id2label", "label2id", "problem_type", "dtype"),
-    *("return_dict", "output_hidden_states", "chunk_size_feed_forward"),
+    *("return_dict", "output_hidden_states", "chunk_size_feed_forward", "is_encoder_decoder"),
 )
 _OWN = {"backbone_config", "format_version", "architectures", "auto_map", "quantization_config"}
 _OWN |= {field.name for field in dataclasses.fields(AttachedOptions)}  # only: converted
@@ -53,6 +68,7 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
     """
 
     model_type = "splat"
+    survey: ClassVar[Callable[[PreTrainedConfig], None]]  # only: package
     has_no_defaults_at_init = True
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["past_key_values", "cache"]
 
@@ -72,11 +88,13 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         kind = _OPTIONS["native" if backbone_config is None else "converted"]
         names = {field.name for field in dataclasses.fields(kind)}
         given = {name: kwargs.pop(name) for name in names & kwargs.keys()}
-        if backbone_config is not None:  # only: converted
+        if backbone_config is not None and "transformers_version" not in kwargs:  # only: package
+            SplatConfig.survey(backbone_config)
+        if backbone_config is not None:  # a saved config holds every option  # only: package
             given = with_defaults(given, backbone_config, format_version)
         options = kind(**given)
-        # A saved config may hold whatever a user once set on it.
         if "transformers_version" not in kwargs:  # only: package
+            # A saved config may hold whatever a user once set on it.
             _reject_unknown(kwargs, names, backbone_config)
         kwargs.pop("model_type", None)
         overrides = {}
@@ -116,11 +134,10 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
 
     @property
     def splat_kind(self) -> str:
-        """One of "converted" and "native", then one of "decoder" and "encoder". It decides which code is saved."""
-        host = self.backbone_config
-        if host is None:  # only: native
-            return "native decoder" if self.is_causal else "native encoder"
-        return "converted decoder" if is_decoder(host) else "converted encoder"
+        """The words that choose which code is saved. A checkpoint's own code has those of its heads."""
+        kind = " ".join(_HEADS)
+        kind = _kind_of(self)  # only: package
+        return kind
 
     @property
     def splat_layers(self) -> list[int]:
@@ -128,6 +145,13 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         if self.backbone_config is not None:  # only: converted
             return [index for index in convertible_layers(self.backbone_config) if index not in self.softmax_layers]
         return [index for index, kind in enumerate(self.layer_types) if kind == "linear_attention"]
+
+    @property
+    def cached_layers(self) -> list[int]:
+        """Those of them that keep a state in the cache."""
+        if hasattr(self, "splat_stacks"):  # only: irregular
+            return [index for index in self.splat_layers if index in stacks_of(self.backbone_config)[0].layers]
+        return self.splat_layers
 
     def __getattr__(self, name: str) -> Any:
         backbone = self.__dict__.get("backbone_config")
@@ -142,6 +166,9 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
             setattr(backbone, name, value)
         if not forwarded:
             super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:  # only: converted
+        object.__delattr__(self if name in vars(self) else self.backbone_config, name)  # as CrossEncoder does
 
     @PreTrainedConfig.num_labels.setter
     def num_labels(self, count: int) -> None:
@@ -173,7 +200,8 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         self.check()
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
-        return self.__dict__.get("backbone_config") or self
+        backbone = self.__dict__.get("backbone_config")
+        return self if backbone is None else backbone.get_text_config(decoder=decoder, encoder=encoder)
 
     def to_dict(self) -> dict[str, Any]:
         fields = super().to_dict()
@@ -181,13 +209,12 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
             for name in ("_name_or_path", "architectures", "auto_map"):  # these describe the source checkpoint
                 fields["backbone_config"].pop(name, None)
         fields.pop("_read_by_host", None)
-        if fields["architectures"] == ["SplatForCausalLM"]:  # `transformers serve` loads with transformers.<the first>
-            fields["architectures"].insert(0, "AutoModelForCausalLM")
+        # `transformers serve` loads with transformers.<the first>.
+        if fields["architectures"] in (["SplatForCausalLM"], ["SplatForImageTextToText"]):
+            fields["architectures"].insert(0, fields["architectures"][0].replace("Splat", "AutoModel"))
         # Transformers tells checkpoints' classes apart by the files that the config's module imports. Naming the
         # entry, which imports them all, keeps two folders of one name from sharing a class.
-        classes = {"AutoConfig": "SplatConfig"} | AUTO_CLASSES
-        if self.splat_kind.endswith("encoder"):
-            del classes["AutoModelForCausalLM"]
+        classes = {"AutoConfig": "SplatConfig"} | auto_classes(self.splat_kind)
         fields["auto_map"] = {auto: f"{ENTRY}.{name}" for auto, name in classes.items()}
         return fields
 
@@ -195,6 +222,22 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         """Save config.json together with the code that it names."""
         write_code(self.code_files(self.splat_kind), save_directory)
         super().save_pretrained(save_directory, *args, **kwargs)
+
+
+def _kind_of(config: SplatConfig) -> str:
+    """The words are "converted" or "native", and "decoder" or "encoder" or both.
+
+    A host with `splat_stacks` is "irregular" too, and any other decoder with a table of learned positions is "tabled".
+    """
+    host = config.backbone_config
+    if host is None:
+        return "native decoder" if config.is_causal else "native encoder"
+    words = ["converted", *("decoder" if stack.causal else "encoder" for stack in stacks_of(host))]
+    if hasattr(host, "splat_stacks"):
+        words.append("irregular")
+    elif "decoder" in words and not getattr(host, "rope_parameters", None):
+        words.append("tabled")
+    return " ".join(words)
 
 
 def _lives_on(backbone: PreTrainedConfig, name: str) -> bool:

@@ -14,10 +14,11 @@ import numpy
 import torch
 from transformers import PreTrainedModel
 
-from ..evaluation.loading import load_config
-from .attach import attach, check_host
+from .attach import attach
+from .extension import extend_positions
 from .recipe import Recipe
-from .source import load_host, load_preprocessor
+from .source import load_host, load_host_config, load_preprocessor
+from .survey import check_host, survey
 
 
 def convert(
@@ -27,8 +28,10 @@ def convert(
     softmax_layers: int | Sequence[int] | None = None,
     *,
     slots: int | None = None,
+    max_length: int | None = None,
     data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     tokenizer: Any = None,
+    revision: str | None = None,
     dtype: Any = None,
     device_map: Any = None,
     **options: Any,
@@ -46,34 +49,43 @@ def convert(
             in an encoder. A count is placed by measurement if there is `data`, and else spread evenly.
         slots: how many earlier tokens a decoder's KV head holds exactly, on average. By default a sixteenth of the
             model's length, and at least 128.
-        data: one or more files, folders or Hub data sets.
-        tokenizer: the tokenizer or image processor for `data`, if it is not stored with the model.
-        dtype, device_map: as in `from_pretrained`, when `model` is a name.
+        max_length: the tokens to which a table of learned positions is extended. Give the tokenizer this
+            `model_max_length` too.
+        data: one or more files, folders or Hub data sets, of text, images or audio.
+        tokenizer: the tokenizer or processor for `data`, if it is not stored with the model.
+        revision, dtype, device_map: as in `from_pretrained`, when `model` is a name.
         options: the other fields of `Recipe`, such as `tokens`.
 
     >>> splat = convert("HuggingFaceTB/SmolLM2-135M", window=64, sinks=4, slots=512)
     """
-    recipe = Recipe.of(window=window, sinks=sinks, softmax_layers=softmax_layers, slots=slots, **options)
+    sizes = {"window": window, "sinks": sinks, "softmax_layers": softmax_layers, "slots": slots}
+    recipe = Recipe.of(**sizes, max_length=max_length, **options)
     if data is None and (inert := sorted(options.keys() - {"num_anchors"}) + ["tokenizer"] * (tokenizer is not None)):
         raise ValueError(f"`{inert[0]}` has no effect without `data`. Pass data to train on, or remove it.")
     if isinstance(model, str | os.PathLike):
-        source, config = os.fspath(model), load_config(os.fspath(model))
+        source, config = os.fspath(model), load_host_config(os.fspath(model), revision)
     elif not isinstance(model, PreTrainedModel):
         raise ValueError(f"Expected a Transformers model or its name, not {type(model).__name__}. Merge any adapter.")
-    elif dtype is not None or device_map is not None:
-        raise ValueError("`dtype` and `device_map` have no effect on a loaded model. Pass its name, or remove them.")
+    elif dtype is not None or device_map is not None or revision is not None:
+        raise ValueError(
+            "`revision`, `dtype` and `device_map` have no effect on a loaded model. Pass its name, or remove them."
+        )
     else:
-        source, config = model.name_or_path, model.config
-    check_host(config)
+        source, config = model.name_or_path, copy.deepcopy(model.config)
+        check_host(config)
     recipe.check_against(config, training=data is not None)
 
     def host() -> PreTrainedModel:
-        if isinstance(model, PreTrainedModel):
-            return _copy_of(model)
-        return load_host(source, config, dtype, device_map)
+        loaded = isinstance(model, PreTrainedModel)
+        found = _copy_of(model) if loaded else load_host(source, revision, config, dtype, device_map)
+        survey(found.config)
+        return found
 
     if data is None:
-        return attach(host(), **recipe.attached_options(config, measured=False))
+        untrained = host()
+        if max_length:
+            extend_positions(untrained, max_length)
+        return attach(untrained, **recipe.attached_options(config, measured=False))
 
     # These need the training tools, which `import splat_hf` does not load.
     from accelerate import PartialState
@@ -83,7 +95,7 @@ def convert(
     from .workspace import Workspace
 
     sources = [os.fspath(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
-    calibration = open_calibration(sources, tokenizer or load_preprocessor(source, config), config, recipe)
+    calibration = open_calibration(sources, tokenizer or load_preprocessor(source, revision, config), config, recipe)
     teacher = host()
     if isinstance(model, str | os.PathLike) and device_map is None:
         teacher.to(PartialState().device)

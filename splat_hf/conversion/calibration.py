@@ -5,7 +5,6 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -13,12 +12,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import Cache, PreTrainedConfig
 
+from ..configuration.stacks import is_decoder, stack_config
 from ..data.chats import turn_marks
+from ..data.media import Media
 from ..data.rows import Rows, is_running
 from ..data.sampling import Passage, Passages, in_turns, text_of
 from ..data.tokens import batched, cut, interleave, opening_tokens, token_pieces
 from ..modeling.cache import carried_cache
-from ..modeling.hosts.families import family_of
+from ..modeling.hosts.families import input_kind, position_limit
 from .planting import Planter
 from .recipe import Recipe
 from .teacher import as_teacher, input_device
@@ -36,6 +37,8 @@ MOST_DRAWN = LEAST_STREAMED = 2**24
 LEAST_PASSAGES = 32
 TURN_TOKENS = (96, 384)  # the most that a sampled user and assistant say at once
 MOST_SAMPLES = 1024  # sequences; a greater budget reads them again
+MEDIA_INPUTS = ("pixel_values", "input_values", "input_features")
+CLIP_SECONDS = 10  # unless the model takes one length only
 SAMPLING_CACHE = 2**30  # elements of keys and values
 
 
@@ -46,28 +49,38 @@ class Calibration:
     Args:
         batches: `batches(tokens, seed)` is an endless stream of batches of about that many tokens.
         held_out: batches for the report. A decoder's are the consecutive sequences of one stretch of text.
+        length: the tokens in a row. For images and audio it is 0 until the model has read one.
+        long_batches: with `max_length`, `long_batches(seed)` is an endless stream of rows beyond the teacher's `limit`.
     """
 
     batches: Callable[[int, int], Iterator[Batch]]
     held_out: list[Batch]
     preprocessor: Any
     length: int
+    long_batches: Callable[[int], Iterator[Batch]] | None = None
+    limit: int | None = None
 
 
 def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrainedConfig, recipe: Recipe) -> Calibration:
     """Open files, folders or Hub data sets, and check that they hold enough."""
     length = recipe.sequence_length(host)
-    if family_of(host).reads == "images":
-        return _image_calibration(sources, preprocessor, length, recipe)
+    if length is None:
+        return _media_calibration(sources, input_kind(host), preprocessor, recipe)
     rows = Rows(sources, column=recipe.column, split=recipe.split, streaming=True)
     wanted = DRAW * recipe.budget(host)
-    passages = Passages(rows, PASSAGE * length, max(wanted, LEAST_STREAMED))
-    build = _encoder_calibration if family_of(host).kind == "encoder" else _text_calibration
+    longest = recipe.max_length or length
+    passages = Passages(rows, PASSAGE * longest, max(wanted, LEAST_STREAMED))
+    characters = max(min(wanted, MOST_DRAWN), LEAST_PASSAGES * passages.characters)
     try:
-        return build(passages, max(min(wanted, MOST_DRAWN), LEAST_PASSAGES * passages.characters), preprocessor, length)
+        if is_decoder(host):
+            calibration = _text_calibration(passages, characters, preprocessor, longest)
+            calibration = _cut_short(calibration, length) if recipe.max_length else calibration
+        else:
+            calibration = _encoder_calibration(passages, characters, preprocessor, length, longest)
+        return replace(calibration, limit=position_limit(host) if recipe.max_length else None)
     except _TooShort:
         shorter = max(SHORT_LENGTH, 4 * recipe.window)
-        if recipe.length is not None or length <= shorter:
+        if recipe.length or recipe.max_length or length <= shorter:
             raise
         return open_calibration(sources, preprocessor, host, replace(recipe, length=shorter))
 
@@ -75,9 +88,10 @@ def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrained
 def sample_calibration(model: Any, tokenizer: Any, recipe: Recipe) -> Calibration:
     """Let a converted decoder's teacher write its own text or, if it has a chat template, both sides of chats."""
     host = model.config.backbone_config
-    length = recipe.sequence_length(host)
+    length, sizes = recipe.sequence_length(host), stack_config(host)
+    assert length is not None
     count = min(max(recipe.budget(host) // length + HELD_OUT_SEQUENCES, LEAST_SEQUENCES), MOST_SAMPLES)
-    at_once = min(max(SAMPLING_CACHE // (2 * host.num_hidden_layers * host.hidden_size * length), 1), 32)
+    at_once = min(max(SAMPLING_CACHE // (2 * sizes.num_hidden_layers * sizes.hidden_size * length), 1), 32)
     start = next(i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id, 0) if i is not None)
     special = {*tokenizer.all_special_ids, *(i for i, token in tokenizer.added_tokens_decoder.items() if token.special)}
     marks = turn_marks(tokenizer)
@@ -189,7 +203,17 @@ def _decoder_calibration(
     return Calibration(batches, [{"input_ids": torch.tensor([row])} for row in held_out], tokenizer, length)
 
 
-def _encoder_calibration(passages: Passages, characters: int, tokenizer: Any, length: int) -> Calibration:
+def _cut_short(whole: Calibration, length: int) -> Calibration:
+    """A decoder's rows of `max_length`, and their beginnings as the rows that its teacher can take."""
+
+    def batches(tokens: int, seed: int) -> Iterator[Batch]:
+        long = whole.batches(max(tokens // length, 1) * whole.length, seed)
+        return ({"input_ids": batch["input_ids"][:, :length]} for batch in long)
+
+    return replace(whole, batches=batches, length=length, long_batches=lambda seed: whole.batches(1, seed + 1))
+
+
+def _encoder_calibration(passages: Passages, characters: int, tokenizer: Any, length: int, longest: int) -> Calibration:
     """Encoders meet both short and long inputs, so batches of single texts alternate with batches of joined ones."""
     held: dict[str, None] = {}
 
@@ -201,14 +225,14 @@ def _encoder_calibration(passages: Passages, characters: int, tokenizer: Any, le
             for line in "".join(pieces).split("\n") if running else pieces:
                 yield from (text for piece, _, _ in cut([line]) if (text := piece.strip()) and text not in held)
 
-    def encode(text: str) -> list[int]:
+    def encode(text: str, length: int = length) -> list[int]:
         return tokenizer(text, truncation=True, max_length=length).input_ids
 
-    def joined(lines: Iterable[str]) -> Iterator[list[str]]:
+    def joined(lines: Iterable[str], length: int = length) -> Iterator[list[str]]:
         group, size = [], 0
         for line in lines:
             group.append(line)
-            size += len(encode(line)) - tokenizer.num_special_tokens_to_add()
+            size += len(encode(line, length)) - tokenizer.num_special_tokens_to_add()
             if size >= length:
                 yield group
                 group, size = [], 0
@@ -216,14 +240,14 @@ def _encoder_calibration(passages: Passages, characters: int, tokenizer: Any, le
     def padded(rows: list[list[int]]) -> Batch:
         return dict(tokenizer.pad({"input_ids": rows}, return_tensors="pt"))
 
-    first = list(itertools.islice(joined(texts(passages)), LEAST_SEQUENCES))
+    first = list(itertools.islice(joined(texts(passages), longest), LEAST_SEQUENCES))
     if len(first) < LEAST_SEQUENCES:
-        raise _too_short(passages.rows.source, f"{LEAST_SEQUENCES} passages of {length} tokens")
+        raise _too_short(passages.rows.source, f"{LEAST_SEQUENCES} passages of {longest} tokens")
     first = first[:HELD_OUT_SEQUENCES]
     held |= dict.fromkeys(itertools.chain(*first))
-    if not any(joined(texts(passages))):
+    if not any(joined(texts(passages), longest)):
         raise _too_short(
-            passages.rows.source, f"one passage of {length} tokens that is not a repeat of the held-out text"
+            passages.rows.source, f"one passage of {longest} tokens that is not a repeat of the held-out text"
         )
 
     def batches(tokens: int, seed: int) -> Iterator[Batch]:
@@ -244,34 +268,56 @@ def _encoder_calibration(passages: Passages, characters: int, tokenizer: Any, le
         long = batched((encode(" ".join(group)) for group in groups), max(tokens // length, 1))
         return map(padded, interleave([long, _shuffled_forever(singles, SHUFFLED, generator)]))
 
-    held_out = [[" ".join(group) for group in first], list(itertools.chain(*first))[:32]]
-    return Calibration(batches, [padded(list(map(encode, part))) for part in held_out], tokenizer, length)
+    def long_batches(seed: int) -> Iterator[Batch]:
+        """Rows take turns at all, a half and a quarter of the way from `length` to `longest`."""
+        generator = random.Random(seed + 1)
+        drawn = (texts(passages.draw(characters, generator)) for _ in itertools.count())
+        lines = itertools.chain.from_iterable(drawn)
+        for size in itertools.cycle([length + (longest - length) // part for part in (1, 2, 4)]):
+            yield padded([encode(" ".join(next(joined(lines, size))), size)])
+
+    whole = [" ".join(group) for group in first]
+    held_out = [padded(list(map(encode, part))) for part in (whole, list(itertools.chain(*first))[:32])]
+    if longest == length:
+        return Calibration(batches, held_out, tokenizer, length)
+    rows = [encode(text, longest) for text in whole]
+    held_out.append(padded([row for row in rows if len(row) == max(map(len, rows))]))
+    return Calibration(batches, held_out, tokenizer, length, long_batches)
 
 
-def _image_calibration(sources: Sequence[str], processor: Any, length: int, recipe: Recipe) -> Calibration:
-    from datasets import Image, load_dataset
+def _media_calibration(sources: Sequence[str], kind: str, processor: Any, recipe: Recipe) -> Calibration:
+    """No batch has padding: clips are cut to the shortest in their batch."""
+    processor = getattr(processor, "image_processor" if kind == "images" else "feature_extractor", processor)
+    rate = {"sampling_rate": processor.sampling_rate} if kind == "audio" else {}
+    seconds = getattr(processor, "chunk_length", CLIP_SECONDS)
+    media = Media(sources, kind, column=recipe.column, split=recipe.split, seed=recipe.seed, seconds=seconds, **rate)
 
-    def open_images(source: str) -> Iterable[Any]:
-        where = {"path": "imagefolder", "data_dir": source} if Path(source).is_dir() else {"path": source}
-        dataset = load_dataset(**where, split=recipe.split or "train", streaming="data_dir" not in where)
-        columns = [name for name, kind in (dataset.features or {}).items() if isinstance(kind, Image)]
-        if recipe.column not in columns and (recipe.column or len(columns) != 1):
-            raise ValueError(f"Choose an image column of {source} with `column`. It has: {columns or 'none'}.")
-        return dataset.shuffle(seed=recipe.seed)[recipe.column or columns[0]]  # images are often sorted by class
+    def encode(item: Any) -> tuple[str, Tensor]:
+        features = processor(item, return_tensors="pt", **rate)
+        return next((name, features[name][0]) for name in MEDIA_INPUTS if name in features)
 
-    readers = [open_images(source) for source in sources]
+    def stacked(items: Sequence[tuple[str, Tensor]]) -> Batch:
+        least = tuple(slice(min(sizes)) for sizes in zip(*(x.shape for _, x in items), strict=True))
+        return {items[0][0]: torch.stack([x[least] for _, x in items])}
 
-    def encode(images: list[Any]) -> Batch:
-        return {"pixel_values": processor([image.convert("RGB") for image in images], return_tensors="pt").pixel_values}
-
-    first = list(itertools.islice(interleave(readers), LEAST_SEQUENCES))
+    first = list(itertools.islice(media, LEAST_SEQUENCES))
     if len(first) < LEAST_SEQUENCES:
-        raise ValueError(f"{' + '.join(sources)} is too short: conversion needs at least {LEAST_SEQUENCES} images.")
+        items = "images" if kind == "images" else "clips"
+        raise ValueError(f"{media.source} is too short: conversion needs at least {LEAST_SEQUENCES} {items}.")
 
     def batches(tokens: int, seed: int) -> Iterator[Batch]:
-        def rest() -> Iterator[Any]:
-            return itertools.islice(interleave(readers), HELD_OUT_SEQUENCES, None)
+        def groups() -> Iterator[list[Any]]:
+            """Clips of about one length go together, so that little is cut."""
+            for items in batched(itertools.islice(media, HELD_OUT_SEQUENCES, None), SHUFFLED):
+                generator.shuffle(items)
+                items = sorted(items, key=len) if kind == "audio" else items
+                found = list(batched(items, max(tokens // calibration.length, 1)))
+                yield from generator.sample(found, len(found))
 
-        return map(encode, batched(_shuffled_forever(rest, SHUFFLED, random.Random(seed)), max(tokens // length, 1)))
+        generator = random.Random(seed)
+        return (stacked(list(map(encode, group))) for _ in itertools.count() for group in groups())
 
-    return Calibration(batches, [encode(first[:HELD_OUT_SEQUENCES])], processor, length)
+    held_out = list(map(encode, first[:HELD_OUT_SEQUENCES]))
+    longest = max(held_out, key=lambda item: item[1].numel())
+    calibration = Calibration(batches, [stacked([x for x in held_out if x[1].shape == longest[1].shape])], processor, 0)
+    return calibration

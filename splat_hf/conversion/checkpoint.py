@@ -10,47 +10,60 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
-from transformers import AutoModelForCausalLM
 
-from ..evaluation.loading import load_config
-from .attach import check_host
+from ..configuration.stacks import is_decoder
 from .calibration import open_calibration, sample_calibration
 from .pipeline import train_conversion, what_to_train
 from .recipe import Recipe
 from .report import Report
 from .report_display import save_report
-from .source import copy_sentence_transformer_files, host_auto_class, input_versions, load_host, load_preprocessor
+from .source import (
+    GENERATING,
+    host_auto_class,
+    input_versions,
+    load_host,
+    load_host_config,
+    load_preprocessor,
+    save_companions,
+)
 from .workspace import Workspace, check_output
 
 
 def convert_checkpoint(
-    source: str, output: Path, data: Sequence[str], recipe: Recipe, dtype: str | None, device_map: str | None
+    source: str,
+    output: Path,
+    data: Sequence[str],
+    recipe: Recipe,
+    dtype: str | None,
+    device_map: str | None,
+    revision: str | None,
 ) -> dict[str, Any] | None:
     """Returns the report, on the main process. Everything that can be checked is checked before the weights load."""
     check_output(output)
-    config = load_config(source)
+    config = load_host_config(source, revision)
     if Path(source).is_dir() and output.resolve().is_relative_to(Path(source).resolve()):
         raise ValueError(f"{output} lies inside the source model, which is never changed. Choose another folder.")
-    check_host(config)
     recipe.check_against(config, training=True)
-    writes_text = host_auto_class(config) is AutoModelForCausalLM
-    if not data and not writes_text:
-        raise ValueError(f"{source} has no language-model head, so it cannot sample its own text. Pass --data.")
+    if not data and not (is_decoder(config) and host_auto_class(config).__name__.endswith(GENERATING)):
+        raise ValueError(f"{source} is no causal language model, so it cannot sample its own text. Pass --data.")
+    if not data and recipe.max_length:
+        raise ValueError("The model cannot sample text of --max-length, which is beyond its positions. Pass --data.")
     if not data and (recipe.column or recipe.split):
         raise ValueError("--column and --split have no effect without --data. Pass data, or remove them.")
     settings = dataclasses.asdict(recipe) | {"tokens": recipe.budget(config), "length": recipe.sequence_length(config)}
-    settings |= {"model": source, "data": list(data), "dtype": dtype}
+    settings |= {"model": source, "revision": revision, "data": list(data), "dtype": dtype}
     # Without this, accelerate does not join the processes of a launch that has no GPU.
     state = PartialState(cpu=not torch.accelerator.is_available())
     settings["processes"] = state.num_processes
-    preprocessor = load_preprocessor(source, config)
+    preprocessor = load_preprocessor(source, revision, config)
     calibration = open_calibration(data, preprocessor, config, recipe) if data else None
-    settings["length"] = calibration.length if calibration else settings["length"]
-    workspace = Workspace(output, settings | (input_versions(source, data, output) if state.is_main_process else {}))
+    settings["length"] = (calibration and calibration.length) or settings["length"]
+    versions = input_versions(source, revision, data, output) if state.is_main_process else {}
+    workspace = Workspace(output, settings | versions)
 
     with workspace.claimed() if state.is_main_process else nullcontext() as results:
         if not broadcast_object_list([results is not None])[0]:  # the other processes wait here for the claim
-            host = load_host(source, config, dtype, device_map)
+            host = load_host(source, revision, config, dtype, device_map)
             host = host if device_map else host.to(state.device)
             settings["train"] = what_to_train(host, recipe)
             report = Report()
@@ -68,8 +81,7 @@ def convert_checkpoint(
             results = report.finish(model)
             shutil.rmtree(workspace.staging, ignore_errors=True)
             model.save_pretrained(workspace.staging)
-            preprocessor.save_pretrained(workspace.staging)
-            copy_sentence_transformer_files(source, workspace.staging)
+            save_companions(source, revision, workspace.staging, recipe.max_length)
             save_report(results, workspace.staging, model, source, settings)
         workspace.publish(results)
     return results

@@ -1,7 +1,9 @@
 """Distillation: train the whole model, on `Trainer`, to give what its teacher gives."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,19 @@ from torch.func import functional_call
 from torch.utils.data import IterableDataset
 from transformers import Trainer
 
+from ..configuration.stacks import is_decoder, stacks_of
+from ..data.tokens import interleave
 from ..training.arguments import OneDeviceArguments
 from ..training.checkpoints import latest_checkpoint
 from ..training.lora import linear_layers, lora_config, merged
 from .calibration import Batch, Calibration
+from .extension import in_chunks
 from .teacher import as_teacher, bounded_activations, gradient_scale, mismatch, outputs, splat_sites
 from .transfer import STEP_TOKENS, one_cycle, parameter_groups
 
 SPLAT_RATE = 2e-3
 HOST_RATES = {"lora": 5e-4, "full": 1e-4}
+MENDING_STEPS = 100  # Adam's first steps move every weight by the whole rate, and a shorter run cannot mend that
 LORA_RANK = 16
 CHECKPOINTS = 10
 
@@ -31,17 +37,21 @@ class Distiller(nn.Module):
 
     _keys_to_ignore_on_save = None
 
-    def __init__(self, model: Any, train: str) -> None:
+    def __init__(self, model: Any, train: str, limit: int | None = None) -> None:
+        """The teacher reads a row of more than `limit` tokens in chunks."""
         super().__init__()
-        self.model = model
+        self.model, self.limit = model, limit
         self.splat_layers = [site.splat for site in splat_sites(model).values()]
         self.adapters: list[Any] = []  # a list, since a module here would register the model's weights again
         self.originals: dict[str, Tensor] = {}
         model.requires_grad_(False)
+        path = stacks_of(model.config.backbone_config)[-1].path  # no other stack or tower is distilled
+        linear = {name: layer for name, layer in linear_layers(model).items() if f"{path}." in name}
         if train == "lora":
-            self.adapters.append(LoraModel(model, lora_config(model, r=LORA_RANK, lora_alpha=LORA_RANK), "default"))
+            settings = lora_config(model, list(linear), r=LORA_RANK, lora_alpha=LORA_RANK)
+            self.adapters.append(LoraModel(model, settings, "default"))
         elif train == "full":
-            for layer in linear_layers(model).values():
+            for layer in linear.values():
                 layer.requires_grad_(True)
             self.originals = {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
         self.host_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -52,11 +62,11 @@ class Distiller(nn.Module):
         self.trained = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     def forward(self, teaching: bool = False, **batch: Tensor) -> Any:
-        weight = next(self.model.get_input_embeddings().parameters())
+        weight = next(weight for name, weight in self.model.named_parameters() if f"model.{name}" not in self.trained)
         half = weight.dtype in (torch.float16, torch.bfloat16) and bool(self.originals)
         with torch.autocast(weight.device.type, weight.dtype) if half else nullcontext():
             if teaching:
-                return outputs(self.model, batch)
+                return in_chunks(partial(outputs, self.model), batch, self.limit)
             target = self._teach(batch)
             loss = mismatch(outputs(self.model, batch), target, batch) * gradient_scale(weight.dtype)
         return {"loss": loss.to(next(iter(batch.values())).device)}  # Trainer wants it where it put the batch
@@ -96,21 +106,29 @@ class _Stream(IterableDataset):
         self.calibration, self.tokens, self.seed = calibration, tokens, seed
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.calibration.batches(self.tokens, self.seed)
+        batches, long = self.calibration.batches(self.tokens, self.seed), self.calibration.long_batches
+        return batches if long is None else interleave([long(self.seed), batches])
+
+    def mean_tokens(self) -> int:
+        if self.calibration.long_batches is None:
+            return self.tokens
+        return sum(batch["input_ids"].numel() for batch in itertools.islice(self, 6)) // 6
 
 
 def distil(model: Any, calibration: Calibration, tokens: int, train: str, folder: Path, seed: int) -> None:
     """Train `model` in place on about `tokens` tokens, from the last checkpoint in `folder` if there is one."""
     state = PartialState()
-    step_tokens = calibration.length if model.can_generate() else max(STEP_TOKENS, calibration.length)
+    writes = model.can_generate() and is_decoder(model.config.backbone_config)
+    stream = _Stream(calibration, calibration.length if writes else max(STEP_TOKENS, calibration.length), seed)
+    step_tokens = stream.mean_tokens()
     steps = tokens // (step_tokens * state.num_processes)
     if not steps:
         return
     torch.manual_seed(seed)  # a LoRA starts from random numbers
-    distiller = Distiller(model, train)
+    distiller = Distiller(model, train, calibration.limit)
     groups = parameter_groups(distiller.splat_layers, SPLAT_RATE)
     if distiller.host_parameters:
-        groups.append({"params": distiller.host_parameters, "lr": HOST_RATES[train]})
+        groups.append({"params": distiller.host_parameters, "lr": HOST_RATES[train] * min(steps / MENDING_STEPS, 1)})
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95))
     arguments = OneDeviceArguments(
         output_dir=str(folder),
@@ -133,11 +151,11 @@ def distil(model: Any, calibration: Calibration, tokens: int, train: str, folder
         distiller,
         arguments,
         data_collator=lambda items: items[0],
-        train_dataset=_Stream(calibration, step_tokens, seed),
+        train_dataset=stream,
         optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: one_cycle(step, steps))),
     )
     trainer.model_accepts_loss_kwargs = False
-    with bounded_activations(model, step_tokens):
+    with bounded_activations(model, step_tokens * (3 if calibration.limit else 1)):
         trainer.train(resume_from_checkpoint=latest_checkpoint(folder))
     for adapter in distiller.adapters:
         merged(adapter)

@@ -24,7 +24,7 @@ from ..modeling.attached.layer import HostCall
 from ..ops.attend import UNSEEN, scores_of
 from ..ops.rotary import turn
 from .calibration import Batch
-from .teacher import bounded_activations, gradient_scale, in_mode, on_device, splat_sites
+from .teacher import bounded_activations, gradient_scale, in_mode, on_device, predicted_ids, run_trunk, splat_sites
 
 BLOCK = 128
 MARGIN_WEIGHT = 1.0  # a sure token then counts a few times as much as one at even odds
@@ -37,7 +37,7 @@ def measure_importance(model: Any, batches: list[Batch], seed: int) -> dict[int,
 
     def watcher(module: Any) -> Callable[..., Tensor]:
         def record(grad: Tensor, *inputs: Any) -> None:
-            sums[module.splat_site.layer] = pair_sums(module.splat, module.is_causal, grad, *inputs).cpu()
+            sums[module.splat_site.layer] = pair_sums(module.splat, module.splat_site.stack.causal, grad, *inputs).cpu()
 
         def attention(query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
             assert call.teacher is not None
@@ -61,13 +61,12 @@ def measure_importance(model: Any, batches: list[Batch], seed: int) -> dict[int,
 
 def _drawn_loss(model: Any, batch: Batch, generator: torch.Generator) -> Tensor:
     """A model with no language-model head is taken to predict its last states, with Gaussian noise."""
-    uncached = {"use_cache": False} if hasattr(model.config, "use_cache") else {}
-    if not model.can_generate():
-        states = model.base_model(**batch, **uncached).last_hidden_state.float()
+    if (ids := predicted_ids(model, batch)) is None:
+        states = run_trunk(model, batch).last_hidden_state.float()
         noise = torch.randn(states.shape, generator=generator).to(states)
         return (states * noise).sum() / states.detach().square().mean().sqrt()
-    logits = model(**batch, **uncached).logits.flatten(0, 1).float()
-    true = batch["input_ids"].roll(-1, dims=1).view(-1, 1).to(logits.device)
+    logits = model(**batch, use_cache=False).logits.flatten(0, 1).float()
+    true = ids.roll(-1, dims=1).view(-1, 1).to(logits.device)
     chance, coin = torch.rand(2, len(logits), 1, generator=generator).to(logits)
     slope = logits.detach().softmax(dim=-1)
     drawn = torch.searchsorted(slope.cumsum(dim=-1), chance).clamp_max(logits.shape[1] - 1)
@@ -98,7 +97,15 @@ def pair_sums(
         rows = partial(torch.unflatten, dim=2, sizes=(-1, len(distance)))
         scores = rows(scores_of(query[:, :, :, now].flatten(2, 3), key[:, :, :end], call.softmax))
         change = rows(grad[:, :, :, now].flatten(2, 3) @ value[:, :, :end].float().mT).sub_(along[:, :, :, now])
-        pairs = scores.add_(hidden * UNSEEN).softmax(dim=-1).mul_(change).sum(dim=2)
+        if call.bias is not None:
+            edge = call.bias.shape[1] // 2
+            scores += call.bias.detach()[:, edge - distance.clamp(-edge, edge)].unflatten(0, (heads, -1))
+        weights = scores.add_(hidden * UNSEEN).softmax(dim=-1)
+        if call.extra is not None:
+            weights *= (
+                scores.logsumexp(-1, True) - call.extra[1].detach()[:, :, now].unflatten(1, (heads, -1))
+            ).sigmoid()
+        pairs = weights.mul_(change).sum(dim=2)
         pairs = pairs.abs_().clamp_min_(1e-15).square_()  # smaller squares are denormal, and slow
         pairs.mul_((distance.abs() >= layer.window) & (token[:end] >= layer.sinks) & ((distance >= 0) | (not causal)))
         sums[:, 0, :, :end] += pairs.sum(dim=2)

@@ -7,20 +7,15 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from ..configuration.attached import (
-    AttachedOptions,
-    convertible_layers,
-    host_length,
-    is_decoder,
-    require_count,
-    with_defaults,
-)
-from ..modeling.hosts.families import family_of, position_limit
+from ..configuration.attached import AttachedOptions, convertible_layers, host_length, require_count, with_defaults
+from ..configuration.stacks import is_decoder, stacks_of
+from ..modeling.hosts.families import input_kind, position_limit
+from .extension import check_extension
 
 TRAINED = ("splat", "lora", "full")
 DECODER_TOKENS, ENCODER_TOKENS = 49_152, 300_000
-DECODER_LENGTH, ENCODER_LENGTH = 2048, 256
-LIMITS = {"tokens": (1, 2**32), "length": (2, 2**20), "seed": (0, 2**31)}
+DECODER_LENGTH, ENCODER_LENGTH, SEQ2SEQ_LENGTH = 2048, 256, 512
+LIMITS = {"tokens": (1, 2**32), "length": (2, 2**20), "max_length": (2, 2**17), "seed": (0, 2**31)}
 
 
 @dataclass
@@ -32,6 +27,7 @@ class Recipe:
         softmax_layers: the layers that keep full attention, or how many.
         tokens: the tokens that transfer and distillation read, together.
         length: the tokens in each training sequence.
+        max_length: the tokens to which a table of learned positions is extended. Distillation then reads such rows too.
         train: what distillation changes: the "splat" parameters, those and a "lora", or the "full" weights.
             By default a decoder is not distilled.
         column, split: which text of a table or a data set to read.
@@ -48,6 +44,7 @@ class Recipe:
     column: str | None = None
     split: str | None = None
     seed: int = 0
+    max_length: int | None = None
 
     @classmethod
     def of(cls, **options: Any) -> "Recipe":
@@ -68,13 +65,16 @@ class Recipe:
     def check_against(self, host: PreTrainedConfig, training: bool) -> None:
         options = AttachedOptions(**self.attached_options(host, measured=False))
         options.check_against(host)
-        if training and set(convertible_layers(host)) <= set(options.softmax_layers):
+        if self.max_length is not None:
+            check_extension(host, self.max_length)
+        if training and set(choosable_layers(host)) <= set(options.softmax_layers):
             raise ValueError("`softmax_layers` names every layer, so there is nothing to train. Keep fewer.")
 
     def kept_count(self, host: PreTrainedConfig) -> int | None:
         """How many layers to keep as softmax, or None if they are named."""
-        available = len(convertible_layers(host))
-        usual = 0 if is_decoder(host) else available // 4
+        available = len(choosable_layers(host))
+        # Full attention would make a long input quadratic, and would confuse the tokens that share a position.
+        usual = 0 if is_decoder(host) or self.max_length else available // 4
         count = usual if self.softmax_layers is None else self.softmax_layers
         if type(count) is not int:
             return None
@@ -87,36 +87,47 @@ class Recipe:
 
     def attached_options(self, host: PreTrainedConfig, measured: bool) -> dict[str, Any]:
         """The fields of `AttachedOptions`. Layers that a measurement will choose start out as splat."""
-        kept, count, layers = self.softmax_layers, self.kept_count(host), convertible_layers(host)
+        kept, count, layers = self.softmax_layers, self.kept_count(host), choosable_layers(host)
         if count is not None:
             kept = [] if measured else [layers[(2 * i + 1) * len(layers) // (2 * count)] for i in range(count)]
         sizes = {name: getattr(self, name) for name in ("window", "sinks", "slots", "num_anchors")}
         given = {name: size for name, size in sizes.items() if size is not None}
+        if (
+            measured and len(stacks_of(host)) > 1 and not host.is_encoder_decoder
+        ):  # images cannot calibrate a text tower
+            kept, given = [*stacks_of(host)[0].layers, *kept], given | {"slots": 0}  # type: ignore[misc]
         state = {"softmax_layers": kept, "calibrated": measured, "untrained": not measured}
         return {"slots": 0} | with_defaults(given, host) | state
 
     def budget(self, host: PreTrainedConfig) -> int:
-        return self.tokens or (DECODER_TOKENS if is_decoder(host) else ENCODER_TOKENS)
+        return self.tokens or (DECODER_TOKENS if is_decoder(host) and not self.max_length else ENCODER_TOKENS)
 
-    def sequence_length(self, host: PreTrainedConfig) -> int:
-        """The training length, which must reach beyond the window for the splat memory to have anything to learn."""
-        near = self.window + (self.sinks or 0)
-        if family_of(host).reads == "images":
-            length = (host.image_size // host.patch_size) ** 2 + 1
+    def sequence_length(self, host: PreTrainedConfig) -> int | None:
+        """The tokens in a training row of text. Those of an image or a clip are counted once the model has read one."""
+        if input_kind(host) != "text":
             if self.length is not None:
-                raise ValueError("`length` has no effect on an image model. Remove it.")
-        else:
-            limit = longest_input(host)
-            default = DECODER_LENGTH if is_decoder(host) else ENCODER_LENGTH
-            length = self.length or min(max(default, 4 * self.window), limit)
-            if length > limit:
-                raise ValueError(f"`length` is {length}, but this model sees {limit} tokens. Use a shorter length.")
-        if length <= near + 1:
+                raise ValueError(f"`length` has no effect on a model of {input_kind(host)}. Remove it.")
+            return None
+        limit = longest_input(host)
+        default = DECODER_LENGTH if is_decoder(host) else SEQ2SEQ_LENGTH if host.is_encoder_decoder else ENCODER_LENGTH
+        length = self.length or min(max(default, 4 * self.window), limit)
+        if length > limit:
+            raise ValueError(f"`length` is {length}, but this model sees {limit} tokens. Use a shorter length.")
+        return self.beyond_window(length)
+
+    def beyond_window(self, length: int) -> int:
+        """A training row must reach beyond the window, for the splat memory to have anything to learn."""
+        if length <= (near := self.window + (self.sinks or 0)) + 1:
             raise ValueError(
                 f"Sequences of {length} tokens fit into the window and sinks ({near}), so the splat memory would "
-                "learn nothing. Use a smaller `window` or a greater `length`."
+                "learn nothing. Use a smaller `window` or, for text, a greater `length`."
             )
         return length
+
+
+def choosable_layers(host: PreTrainedConfig) -> list[int]:
+    """The layers among which a count of softmax layers is placed: of two stacks, the encoder's."""
+    return [index for index in convertible_layers(host) if index in stacks_of(host)[-1].layers]
 
 
 def longest_input(host: PreTrainedConfig) -> int:

@@ -3,23 +3,28 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cosine_similarity
+from torch.nn.functional import cosine_similarity, nll_loss
 from tqdm.auto import tqdm
 
+from ..configuration.stacks import is_decoder
 from ..evaluation.perplexity import token_losses
 from ..evaluation.recall import needle_recall
 from ..modeling.cache import cache_bytes, carried_cache
-from .calibration import Calibration
+from .answers import answer_length, answered
+from .calibration import Batch, Calibration
 from .controls import CONVERTED, KEYDIFF, SLOTS_ALONE, WINDOW, control
+from .extension import in_chunks
 from .recipe import longest_input
-from .teacher import as_teacher, fast_matmuls, in_mode, on_device, splat_sites
+from .teacher import as_teacher, fast_matmuls, in_mode, outputs, run_trunk, splat_sites
 
 DEPTHS = (0.05, 0.17, 0.3, 0.42, 0.55, 0.7)
 SHORTEST_RECALL = 1024
+TEXT_BATCHES = ("long inputs", "short inputs", "extended inputs")
 OTHER_BUDGETS = (1 / 10, 1 / 3)
 
 
@@ -27,15 +32,18 @@ class Report:
     """Call `before_distillation`, while the model still has its teacher's weights, and then `finish`."""
 
     calibration: Calibration
+    sample: Batch  # one that every splat layer reads
 
     def __init__(self) -> None:
         self.rows: dict[str, dict[str, Any]] = {}
         self.teacher_states: list[Tensor] = []
 
     def before_distillation(self, model: Any, calibration: Calibration) -> None:
-        self.calibration = calibration
-        with fast_matmuls(model, calibration.held_out[0]), as_teacher(model):
-            self.rows["teacher"] = self._measure(model)
+        self.calibration, self.sample = calibration, calibration.held_out[0]
+        with fast_matmuls(model, self.sample), as_teacher(model):
+            if model.config.is_encoder_decoder:
+                self.sample = answered(model, self.sample, answer_length(model, calibration.length), seed=0)
+            self.rows["teacher"] = self._measure(model, calibration.limit)
 
     def finish(self, model: Any) -> dict[str, Any]:
         """`rows` maps each variant to its figures, and `budgets` holds those of smaller caches.
@@ -45,10 +53,10 @@ class Report:
         config, budgets, shares = model.config, [], {}
         names = [
             CONVERTED,
-            *[SLOTS_ALONE, KEYDIFF] * bool(config.slots),
-            *[WINDOW] * bool(config.window or model.can_generate()),
+            *[SLOTS_ALONE, KEYDIFF] * bool(config.slots and is_decoder(config.backbone_config)),
+            *[WINDOW] * bool(config.window or _writes(model)),
         ]
-        smaller = sorted({round(config.slots * part) for part in OTHER_BUDGETS} - {0}) if model.can_generate() else []
+        smaller = sorted({round(config.slots * part) for part in OTHER_BUDGETS} - {0}) if _writes(model) else []
         runs = [(name, None) for name in names] + [(name, slots) for slots in smaller for name in names[:2]]
         with fast_matmuls(model, self.calibration.held_out[0]), torch.no_grad():
             for name, slots in tqdm(runs, desc="Report", unit="model"):
@@ -66,26 +74,37 @@ class Report:
                 return run
 
             with in_mode(model, sharing):
-                model.base_model(**on_device(model, self.calibration.held_out[0]))
-        slots_of = {index: site.splat.slots for index, site in splat_sites(model).items() if config.slots}
+                run_trunk(model, self.sample)
+        slots_of = {index: splat_sites(model)[index].splat.slots for index in config.cached_layers if config.slots}
         layers = {"softmax_layers": config.softmax_layers, "slots": slots_of, "shares": shares}
         return {"rows": self.rows, "budgets": budgets} | layers
 
-    def _measure(self, model: Any) -> dict[str, Any]:
-        return self._decoder_row(model, recall=True) if model.can_generate() else self._encoder_row(model)
+    def _measure(self, model: Any, limit: int | None = None) -> dict[str, Any]:
+        """A teacher reads more than `limit` tokens in chunks."""
+        if _writes(model):
+            return self._decoder_row(model, recall=not self.calibration.limit, limit=limit)
+        row = self._encoder_row(model, limit)
+        if model.can_generate():
+            loss = _losses(outputs(model, self.sample), self.sample["decoder_input_ids"]).mean()
+            row["answer_perplexity"] = math.exp(loss)
+        return row
 
-    def _decoder_row(self, model: Any, recall: bool) -> dict[str, Any]:
+    def _decoder_row(self, model: Any, recall: bool, limit: int | None = None) -> dict[str, Any]:
         """The held-out text in the longest windows that the teacher takes. A shorter length is their beginning."""
         tokenizer = self.calibration.preprocessor
         sequences = torch.cat([batch["input_ids"] for batch in self.calibration.held_out])
         # The sequences are one stretch of text, but each may open with a beginning-of-text token.
         opening = int(sequences[0, 0] == tokenizer.bos_token_id and sequences[:, 0].unique().numel() == 1)
         text = sequences[:, opening:].flatten()
-        room = min(len(text), longest_input(model.config) - opening)
+        room = min(len(text), longest_input(model.config.backbone_config) - opening)
         windows = [torch.cat([sequences[0, :opening], part]) for part in text.unfold(0, room, room)]
         longest, sizes = len(windows[0]), [0]
         with _recording_cache(model, sizes):
-            losses = torch.stack([token_losses(model, window) for window in windows])
+            if limit is None:
+                losses = torch.stack([token_losses(model, window) for window in windows])
+            else:
+                read = partial(in_chunks, partial(outputs, model), limit=limit)
+                losses = torch.cat([_losses(read({"input_ids": ids[None]}), ids[None]) for ids in windows])
         lengths = sorted({max(longest // 8, 2), max(longest // 2, 2), longest})
         row = {"perplexity": {n: math.exp(losses[:, : n - 1].mean()) for n in lengths}, "cache_bytes": sizes[0]}
         if recall and longest >= SHORTEST_RECALL:
@@ -94,19 +113,28 @@ class Report:
         return row
 
     @torch.no_grad()
-    def _encoder_row(self, model: Any) -> dict[str, Any]:
+    def _encoder_row(self, model: Any, limit: int | None) -> dict[str, Any]:
         """Cosines to the teacher's last hidden states: of each token, and of each input's mean."""
         row: dict[str, Any] = {"token_cosine": {}, "pooled_cosine": {}}
+        texts = "attention_mask" in self.sample
         for index, batch in enumerate(self.calibration.held_out):
-            states = model.base_model(**on_device(model, batch)).last_hidden_state.float().cpu()
+            states = in_chunks(lambda x: run_trunk(model, x).last_hidden_state[None], batch, limit)[0].float().cpu()
             live = batch.get("attention_mask", torch.ones(states.shape[:2])).bool()
             if len(self.teacher_states) <= index:
                 self.teacher_states.append(states)
             pair = [x * live.unsqueeze(-1) for x in (states, self.teacher_states[index])]
-            name = ("long inputs", "short inputs")[index] if len(self.calibration.held_out) == 2 else f"batch {index}"
+            name = TEXT_BATCHES[index] if texts else f"batch {index}"
             row["token_cosine"][name] = cosine_similarity(pair[0], pair[1], dim=-1)[live].mean().item()
             row["pooled_cosine"][name] = cosine_similarity(pair[0].sum(1), pair[1].sum(1), dim=-1).mean().item()
         return row
+
+
+def _writes(model: Any) -> bool:
+    return model.can_generate() and not model.config.is_encoder_decoder
+
+
+def _losses(log_probabilities: Tensor, ids: Tensor) -> Tensor:
+    return nll_loss(log_probabilities[:, :-1].mT, ids[:, 1:].to(log_probabilities.device), reduction="none").cpu()
 
 
 @contextmanager

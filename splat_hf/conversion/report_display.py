@@ -20,6 +20,8 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
         cells["cache MB"] = f"{row['cache_bytes'] / 1e6:.4g}"
     for kind in ("token", "pooled"):
         cells |= {f"{kind} cosine, {name}": f"{value:.4f}" for name, value in row.get(f"{kind}_cosine", {}).items()}
+    if "answer_perplexity" in row:
+        cells["perplexity of the teacher's answers"] = f"{row['answer_perplexity']:.2f}"
     return cells
 
 

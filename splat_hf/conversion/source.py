@@ -1,8 +1,11 @@
 """Read the checkpoint that is to be converted, and carry its companion files over."""
 
+import copy
 import hashlib
 import json
+import shutil
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,50 +16,100 @@ from safetensors.torch import save_file
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from ..configuration.config import AUTO_CLASSES
-from ..evaluation.loading import load_tokenizer
-from ..modeling.hosts.families import family_of
-from .attach import auto_class
+from ..configuration.stacks import is_decoder
+from ..evaluation.loading import load_config, load_tokenizer
+from ..modeling.hosts.families import input_kind
+from .attach import auto_class, check_head, no_head
+from .survey import check_host
 
 MOST_HASHED_BYTES = 2**32
+# Copied, since building a processor may need a library that converting does not, such as torchvision.
+PROCESSOR_FILES = (
+    "preprocessor_config",
+    "processor_config",
+    "video_preprocessor_config",
+    "chat_template",
+    "normalizer",
+)
+GENERATING = ("ImageTextToText", "Seq2SeqLM", "SpeechSeq2Seq", "CausalLM")
+
+
+def load_host_config(source: str, revision: str | None) -> PreTrainedConfig:
+    """The config of a model that can be converted, with the head that it was saved with. No weight is read."""
+    if revision is not None and Path(source).is_dir():
+        raise ValueError(f"`revision` has no effect on the folder {source}. Name a Hub model, or remove it.")
+    config = load_config(source, revision=revision)
+    if _is_mxfp4(config):
+        del config.quantization_config
+    check_host(config)
+    with torch.device("meta"):
+        check_head(host_auto_class(config).from_config(copy.deepcopy(config)))
+    return config
+
+
+def _is_mxfp4(config: PreTrainedConfig) -> bool:
+    """gpt-oss is published only in this form, which loading can widen without loss."""
+    return (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
 
 
 def host_auto_class(config: PreTrainedConfig) -> Any:
     """The Auto class that loads a checkpoint with the head that it was saved with."""
     if not config.architectures:
-        return transformers.AutoModel if family_of(config).kind == "encoder" else transformers.AutoModelForCausalLM
+        autos = [getattr(transformers, f"AutoModelFor{head}") for head in GENERATING]
+        autos = autos if is_decoder(config) or config.is_encoder_decoder else []
+        return next((auto for auto in autos if type(config) in auto._model_mapping), transformers.AutoModel)
     auto = auto_class(config, config.architectures[0])
     if auto is None:
-        raise ValueError(
-            f"{config.architectures[0]} has no Splat head. Load and save it with one of: {', '.join(AUTO_CLASSES)}."
-        )
+        raise no_head(config, config.architectures[0])
     return auto
 
 
-def load_host(source: str, config: PreTrainedConfig, dtype: Any, device_map: Any) -> PreTrainedModel:
+def load_host(source: str, revision: str | None, config: Any, dtype: Any, device_map: Any) -> PreTrainedModel:
     """The teacher. By default it keeps its dtype on a GPU, and takes fp32 on a CPU, where that is the fastest."""
     on_gpu = torch.cuda.is_available() and device_map != "cpu"
-    dtype = dtype or ("auto" if on_gpu else torch.float32)
-    return host_auto_class(config).from_pretrained(source, dtype=dtype, device_map=device_map)
+    options = {"dtype": dtype or ("auto" if on_gpu else torch.float32), "device_map": device_map, "revision": revision}
+    if _is_mxfp4(load_config(source, revision=revision)):
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    return host_auto_class(config).from_pretrained(source, **options)
 
 
-def load_preprocessor(source: str, config: PreTrainedConfig) -> Any:
-    """The model's tokenizer, or its image processor."""
-    if family_of(config).reads == "text":
-        return load_tokenizer(source, padding=False)
+def load_preprocessor(source: str, revision: str | None, config: PreTrainedConfig) -> Any:
+    """The model's tokenizer, image processor or feature extractor."""
+    if (kind := input_kind(config)) == "text":
+        return load_tokenizer(source, padding=False, revision=revision)
+    auto = transformers.AutoImageProcessor if kind == "images" else transformers.AutoFeatureExtractor
     try:
-        return transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+        return auto.from_pretrained(source, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise ValueError(f"No image processor is stored with the model {source!r}. Save one beside it.") from error
+        name = "image processor" if kind == "images" else "feature extractor"
+        raise ValueError(f"No {name} is stored with the model {source!r}. Save one beside it.") from error
 
 
-def input_versions(source: str, data: Sequence[str], output: Path) -> dict[str, str | None]:
+def save_companions(source: str, revision: str | None, target: Path, max_length: int | None) -> None:
+    """Keep the tokenizer, the processor and the modules of a sentence-transformers model, where there are any."""
+    tokenizer = None
+    with suppress(ValueError):
+        tokenizer = load_tokenizer(source, padding=False, revision=revision)
+    if tokenizer is not None:
+        tokenizer.model_max_length = max_length or tokenizer.model_max_length
+        tokenizer.save_pretrained(target)
+    for name in (f"{stem}.json" for stem in PROCESSOR_FILES):
+        if file := cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False):
+            shutil.copyfile(file, target / name)
+    _copy_sentence_transformer_files(source, revision, target)
+    for file in target.glob("sentence_*_config.json") if max_length else ():
+        settings = json.loads(file.read_bytes())
+        if "max_seq_length" in settings:  # without it, the tokenizer's length holds
+            file.write_text(json.dumps(settings | {"max_seq_length": max_length}, indent=2), encoding="utf-8")
+
+
+def input_versions(source: str, revision: str | None, data: Sequence[str], output: Path) -> dict[str, str | None]:
     """What a conversion reads, so that a resumed one can tell what changed: a commit, or a stamp for each file."""
     versions: dict[str, str | None] = {}
     if Path(source).is_dir():
         versions |= _stamps(Path(source).glob("[!.]*"))
     else:  # the Hub's cache keeps a file in a folder that is named after its commit
-        versions[source] = Path(cached_file(source, "config.json")).parent.name
+        versions[source] = Path(cached_file(source, "config.json", revision=revision)).parent.name
     for name in data:
         path = Path(name).expanduser()
         if path.exists():
@@ -79,9 +132,9 @@ def _stamps(paths: Iterable[Path]) -> dict[str, str]:
     return stamps
 
 
-def copy_sentence_transformer_files(source: str, target: Path) -> None:
+def _copy_sentence_transformer_files(source: str, revision: str | None, target: Path) -> None:
     """Keep the pooling and any later modules of a sentence-transformers model."""
-    listing = cached_file(source, "modules.json", _raise_exceptions_for_missing_entries=False)
+    listing = cached_file(source, "modules.json", revision=revision, _raise_exceptions_for_missing_entries=False)
     if listing is None:
         return
     folders = [module["path"] for module in json.loads(Path(listing).read_bytes()) if module["path"]]
@@ -89,11 +142,13 @@ def copy_sentence_transformer_files(source: str, target: Path) -> None:
         raise ValueError(f"modules.json of {source} names a module outside the model's folder.")
     patterns = ["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"]
     patterns += [f"{folder}/*" for folder in folders]
-    root = Path(source if Path(source).is_dir() else snapshot_download(source, allow_patterns=patterns))
+    root = Path(
+        source if Path(source).is_dir() else snapshot_download(source, revision=revision, allow_patterns=patterns)
+    )
     for file in (file for pattern in patterns for file in root.glob(pattern) if file.is_file()):
-        copy = target / file.relative_to(root)
-        copy.parent.mkdir(exist_ok=True)
+        kept = target / file.relative_to(root)
+        kept.parent.mkdir(exist_ok=True)
         if file.name != "pytorch_model.bin":
-            copy.write_bytes(file.read_bytes())
+            kept.write_bytes(file.read_bytes())
         elif not file.with_name("model.safetensors").exists():
-            save_file(torch.load(file, "cpu", weights_only=True), copy.with_name("model.safetensors"))
+            save_file(torch.load(file, "cpu", weights_only=True), kept.with_name("model.safetensors"))

@@ -11,6 +11,7 @@ from torch.nn.functional import kl_div
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..configuration.stacks import stack_config, stacks_of
 from ..modeling.hosts.sites import attention_modules
 
 # A backward pass may keep about this many activations before layers are recomputed instead.
@@ -37,6 +38,19 @@ def in_mode(model: nn.Module, mode_of: Callable[[Any], Any]) -> Iterator[None]:
 
 
 @contextmanager
+def one_stack(model: nn.Module, causal: bool) -> Iterator[None]:
+    """Take the other stack's splat layers off, so that a step of the conversion sees a plain decoder or encoder."""
+    off = {module: module.splat for module in attention_modules(model) if module.splat_site.stack.causal != causal}
+    try:
+        for module in off:
+            module.splat = None
+        yield
+    finally:
+        for module, layer in off.items():
+            module.splat = layer
+
+
+@contextmanager
 def as_teacher(model: Any) -> Iterator[None]:
     with in_mode(model, lambda module: "teacher"), torch.no_grad():
         yield
@@ -49,7 +63,10 @@ def fast_matmuls(model: Any, batch: dict[str, Tensor]) -> Iterator[None]:
     A processor without such instructions computes in fp32 all the same, but through oneDNN, which is the faster on AMD.
     """
     backend: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, sample = backend.fp32_precision, {name: x[:1, :256] for name, x in batch.items()}
+    before, sample = (
+        backend.fp32_precision,
+        {n: x[:1] if x.is_floating_point() else x[:1, :256] for n, x in batch.items()},
+    )
     try:
         with as_teacher(model):
             exact = outputs(model, sample)
@@ -64,8 +81,8 @@ def fast_matmuls(model: Any, batch: dict[str, Tensor]) -> Iterator[None]:
 @contextmanager
 def bounded_activations(model: Any, tokens: int) -> Iterator[None]:
     """Recompute each layer during backward, unless all their activations together are small."""
-    config = model.config
-    if 24 * tokens * config.hidden_size * config.num_hidden_layers <= ACTIVATION_BUDGET:
+    host = model.config.backbone_config
+    if 24 * tokens * stack_config(host, -1).hidden_size * stacks_of(host)[-1].layers.stop <= ACTIVATION_BUDGET:
         yield
         return
     # Transformers' own switch needs training mode, which would turn dropout on.
@@ -96,11 +113,28 @@ def on_device(model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: x.to(device, model.dtype if x.is_floating_point() else None) for name, x in batch.items()}
 
 
+def predicted_ids(model: Any, batch: dict[str, Tensor]) -> Tensor | None:
+    """The tokens for which the model gives next-token logits, if it is a language model to this batch."""
+    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    return batch.get(name) if model.can_generate() else None
+
+
+def run_trunk(model: Any, batch: dict[str, Tensor], **options: Any) -> Any:
+    """The model without its head or a cache. Of two stacks only the encoder runs, unless the decoder has an input."""
+    trunk, stacks = model.base_model, stacks_of(model.config.backbone_config)
+    if len(stacks) > 1 and "decoder_input_ids" not in batch:
+        trunk = trunk.get_submodule(stacks[-1].path.partition(".")[0])
+    elif hasattr(model.config.get_text_config(), "use_cache"):
+        options["use_cache"] = False
+    return trunk(**on_device(model, batch), **options)
+
+
 def outputs(model: Any, batch: dict[str, Tensor]) -> Tensor:
     """What the student must match: a language model's log-probabilities, or else hidden states [layers, B, T, D]."""
-    if model.can_generate():
+    if predicted_ids(model, batch) is not None:
         return model(**on_device(model, batch), use_cache=False).logits.log_softmax(dim=-1, dtype=torch.float32)
-    hidden = model.base_model(**on_device(model, batch), output_hidden_states=True).hidden_states[1:]
+    output = run_trunk(model, batch, output_hidden_states=True)
+    hidden = output.hidden_states[1:]
     return torch.stack([layer.float().to(hidden[-1].device) for layer in hidden if layer.shape == hidden[-1].shape])
 
 

@@ -16,10 +16,9 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..modeling.attached.layer import AttachedAttention, HostCall, Reads
-from ..modeling.hosts.families import family_of
 from .calibration import Batch
 from .scoring import ScorerFit
-from .teacher import gradient_scale, in_mode, on_device, splat_sites
+from .teacher import gradient_scale, in_mode, run_trunk, splat_sites
 
 STEP_TOKENS = 1024
 PASSES = 4  # over each batch: a pass costs a layer less than the teacher's reading of it did
@@ -29,6 +28,7 @@ BUDGETS = (1 / 10, 1 / 10, 1 / 3, 1)
 PEAK_RATE = 2e-2
 # Relative step sizes. `strength` and `value_map` sum over a whole head, while a gate is a single number.
 RATE_SCALES = {"strength": 0.25, "value_map": 0.25, "gate_bias": 4.0, "gate_center": 0.0, "gate_log_gain": 0.0}
+PROJECTIONS = ("o_proj", "out_proj", "o", "c_proj", "dense", "out_lin", "Wo", "output.dense")
 USUAL_SPREAD = 1.5  # the standard deviation of a query's features, and of the window's logsumexp
 
 
@@ -56,14 +56,14 @@ def transfer(model: Any, batches: list[Batch], length: int, importance: dict[int
 
     with progress, in_mode(model, fitter), torch.no_grad():
         for batch in batches:
-            uncached = {"use_cache": False} if hasattr(model.config, "use_cache") else {}
-            model.base_model(**on_device(model, batch), **uncached)
+            run_trunk(model, batch)
     for site, owner in owners.items():
         broadcast([tensor.data for tensor in (*site.splat.parameters(), *site.splat.buffers())], from_process=owner)
 
 
 def _size(batch: Batch, length: int) -> int:
-    return batch["input_ids"].numel() if "input_ids" in batch else len(batch["pixel_values"]) * length
+    ids = batch.get("decoder_input_ids", batch.get("input_ids"))
+    return len(next(iter(batch.values()))) * length if ids is None else ids.numel()
 
 
 class LayerFit:
@@ -134,7 +134,8 @@ def one_cycle(step: int, total: int) -> float:
 
 def _rows_of(call: HostCall, rows: Tensor) -> HostCall:
     angles = call.angles and tuple(x if len(x) == 1 else x[rows] for x in call.angles)
-    return call._replace(layout=call.layout.part(rows), angles=angles)  # type: ignore[arg-type]
+    extra = call.extra and tuple(x[rows] for x in call.extra)
+    return call._replace(layout=call.layout.part(rows), angles=angles, extra=extra)  # type: ignore[arg-type]
 
 
 def _center(layer: Any, query: Tensor, key: Tensor, read: Callable[[], Reads], call: HostCall) -> None:
@@ -162,5 +163,6 @@ def _center(layer: Any, query: Tensor, key: Tensor, read: Callable[[], Reads], c
 
 def _output_projection(model: Any, module: Any) -> nn.Module:
     """The linear map after the heads. An error counts as much as it survives that map."""
-    nearby = dict(model.get_submodule(module.splat_site.name.rpartition(".")[0]).named_modules())
-    return (nearby | dict(module.named_modules())).get(family_of(module.config).projection, nn.Identity())
+    holders = module, model.get_submodule(module.splat_site.name.rpartition(".")[0])
+    parts = (dict(holder.named_modules()) for holder in holders)
+    return next((found[name] for found in parts for name in PROJECTIONS if name in found), nn.Identity())

@@ -80,7 +80,7 @@ def render_card(
 ) -> ModelCard:
     """The card of the model saved in `folder`. `origin` is its `lineage`, or None if it was made from nothing."""
     is_splat, known = model.config.model_type == "splat", origin or {}
-    heads = (re.search(r"For[A-Z][A-Za-z]+$", cls.__name__) for cls in type(model).__mro__)
+    heads = (re.search(r"For[A-Z][A-Za-z2]+$", cls.__name__) for cls in type(model).__mro__)
     head = next((match[0] for match in heads if match), "ForCausalLM" if model.can_generate() else "")
     body = {}
     if recipe:
@@ -99,13 +99,18 @@ def render_card(
         base=_shown(known.get("base_model", "")),
         licence=_shown(known.get("license_name", known.get("license", ""))),
         auto=f"AutoModel{head}",
-        processor="AutoImageProcessor"
-        if "Image" in head or model.main_input_name == "pixel_values"
-        else "AutoTokenizer",
+        processor=_processor_class(model, head),
         repo_id=UPLOADED_ID,
         measured=measured("\n\n".join(parts), fingerprint(folder)),
     )
     return _signed(card)
+
+
+def _processor_class(model: Any, head: str) -> str:
+    reads = model.main_input_name
+    if head in ("ForImageTextToText", "ForSpeechSeq2Seq", "ForCTC") or hasattr(model.config, "vision_config"):
+        return "AutoProcessor"
+    return {"input_ids": "AutoTokenizer", "pixel_values": "AutoImageProcessor"}.get(reads, "AutoFeatureExtractor")
 
 
 def fit_card(card: ModelCard, existing: ModelCard, repo_id: str) -> ModelCard:
@@ -145,13 +150,13 @@ def _limits(config: Any) -> list[str]:
                 "**The splat layers are untrained.** Once an input outgrows what they see exactly, expect poor output."
             )
         if limit := position_limit(config.backbone_config):
-            lines.append(f"The base model's table of learned positions limits an input to {limit:,} tokens.")
+            lines.append(f"The table of learned positions limits an input to {limit:,} tokens.")
     if full:
         lines.append(
             f"These layers, counted from 0, keep full attention: {', '.join(map(str, full))}. Their cost grows with "
             "the square of the length, and they are not built for inputs longer than those they were trained on."
         )
-    if config.splat_kind == "converted decoder" and config.slots:
+    if config.splat_kind.startswith("converted decoder") and config.slots:
         lines.append(
             f"A splat layer sees exactly only the latest {config.window} tokens and those in its slots ({config.slots} "
             "a head, on average). The rest is a fixed-size summary, so a detail that lost its slot may not be recalled."

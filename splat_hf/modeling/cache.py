@@ -147,6 +147,7 @@ class SplatCacheLayer(CacheLayerMixin):
 
 def state_layer(cache: Cache, index: int) -> SplatCacheLayer:
     """The splat layer at `cache.layers[index]`, put in the place of the stock layer on first use."""
+    cache = getattr(cache, "self_attention_cache", cache)  # only: irregular
     layers = cache.layers
     while len(layers) <= index:
         layers.append(cache.layer_class_to_replicate())

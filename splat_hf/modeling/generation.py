@@ -21,7 +21,7 @@ class SplatGenerationMixin:
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
         for cache in model_kwargs.values():  # its name differs between Transformers versions
             if isinstance(cache, Cache):
-                for index in self.config.splat_layers:
+                for index in self.config.cached_layers:
                     layer = state_layer(cache, index)
                     layer.record_past = bool(generation_config.is_assistant)
 
@@ -36,6 +36,7 @@ class SplatGenerationMixin:
             and not (host is None or self.config.softmax_layers or generation_config.prefill_chunk_size)
             and not (generation_config.output_hidden_states or generation_config.output_attentions)
             and not any(name in model_kwargs for name in ("inputs_embeds", "token_type_ids"))
+            and not any(x in name for name in model_kwargs for x in ("pixel", "features", "encoder"))  # only: irregular
             and "prepare_inputs_for_generation" not in vars(self)  # peft's adds its prompt to the first call only
             and "longrope" not in str(getattr(host, "rope_parameters", None))  # its angles follow the whole length
             and any(not cache.is_compileable and not cache.get_seq_length() for cache in caches)
@@ -50,5 +51,5 @@ class SplatGenerationMixin:
             return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
         finally:
             for cache in carried_cache(kwargs).values():
-                for index in self.config.splat_layers:
+                for index in self.config.cached_layers:
                     state_layer(cache, index).stop_recording()

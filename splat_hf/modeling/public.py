@@ -13,11 +13,12 @@ import functools
 from typing import Any, ClassVar
 
 import transformers
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from ..configuration.config import AUTO_CLASSES, SplatConfig
 from .generation import SplatGenerationMixin
-from .hosts.model import AttachedModelMixin
+from .hosts.model import AttachedModelMixin, checking_length
 from .native.heads import NATIVE_CLASSES
 from .saving import SavingMixin
 
@@ -54,9 +55,8 @@ class SplatPreTrainedModel(SavingMixin, PreTrainedModel):
             auto = next(auto for auto, name in AUTO_CLASSES.items() if name == public.__name__)
             host = getattr(transformers, auto)._model_mapping.get(type(backbone), None)
         if host is None:
-            raise ValueError(
-                f"{public.__name__} does not exist for {getattr(backbone, 'model_type', 'native')} models."
-            )
+            family = getattr(backbone, "model_type", "native")
+            raise ValueError(f"{public.__name__} does not exist for {family} models.")
         if cls.host_class is host:
             return cls
         stand_in: Any = cls if cls.host_class is None else public
@@ -83,9 +83,7 @@ class SplatPreTrainedModel(SavingMixin, PreTrainedModel):
 
     @classmethod
     def prepare_distribute_model(cls, distributed_config: Any, *args: Any, **kwargs: Any) -> Any:
-        asked = (
-            distributed_config if isinstance(distributed_config, dict) else getattr(distributed_config, "__dict__", {})
-        )
+        asked = getattr(distributed_config, "__dict__", distributed_config) or {}
         if asked.get("tp_plan") or any((asked.get(size) or 1) > 1 for size in ("tp_size", "pp_size")):
             raise ValueError("Splat models have no tensor or pipeline parallelism. Use `device_map`, or FSDP.")
         return super().prepare_distribute_model(distributed_config, *args, **kwargs)
@@ -102,9 +100,11 @@ def _blank(public: type[SplatPreTrainedModel], config: SplatConfig) -> SplatPreT
 
 @functools.cache
 def _combine(public: Any, mixins: tuple[type, ...], host: Any) -> type:
-    members = {"__module__": public.__module__, "__doc__": public.__doc__, "config_class": SplatConfig}
+    members: dict[str, Any] = {"__module__": public.__module__, "__doc__": public.__doc__, "config_class": SplatConfig}
     # Transformers looks up which outputs a model records by the qualified name of its class.
     members["__qualname__"] = f"{public.__qualname__}[{host.__name__}]"
+    if mixins and public is SplatModel:  # only: converted encoder
+        members["forward"] = checking_length(host.forward)
     return type(public.__name__, (public, *mixins, host), members | {"host_class": host})
 
 
@@ -133,7 +133,35 @@ class SplatForCausalLM(SplatGenerationMixin, SplatPreTrainedModel, GenerationMix
         return "LlamaForCausalLM" if self.config.backbone_config is None else self.host_class.__name__  # type: ignore[union-attr]
 
 
-class SplatForMaskedLM(SplatPreTrainedModel):
+class SplatForImageTextToText(SplatGenerationMixin, SplatPreTrainedModel):  # only: decoder irregular
+    """A converted language model inside its wrapper, whose towers are as they were."""
+
+    init_continuous_batching, _get_name = SplatForCausalLM.init_continuous_batching, SplatForCausalLM._get_name
+
+
+class SplatForSeq2SeqLM(SplatGenerationMixin, SplatPreTrainedModel):  # only: decoder irregular
+    """An encoder-decoder for text. The self-attention of both stacks is converted, and cross-attention is exact."""
+
+
+class SplatForSpeechSeq2Seq(SplatGenerationMixin, SplatPreTrainedModel):  # only: decoder irregular
+    """An encoder-decoder from speech to text."""
+
+    def _retrieve_logit_processors(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # For token timestamps, Whisper has just switched its trunk to eager attention, which would turn splat off.
+        if self.config.backbone_config._attn_implementation == "eager":
+            self.set_attn_implementation("eager")
+            self.take_over_attention()
+        return super()._retrieve_logit_processors(*args, **kwargs)  # type: ignore[misc]
+
+    def _postprocess_outputs(self, seek_outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        # Whisper would take the cache apart into keys and values, which a splat layer does not have.
+        if isinstance(seek_outputs, ModelOutput):
+            kept = {name: value for name, value in seek_outputs.items() if not isinstance(value, Cache)}
+            seek_outputs = type(seek_outputs)(**kept)
+        return super()._postprocess_outputs(seek_outputs, *args, **kwargs)  # type: ignore[misc]
+
+
+class SplatForMaskedLM(SplatPreTrainedModel):  # only: encoder or native
     """An encoder with a masked-language-model head."""
 
 
@@ -149,5 +177,25 @@ class SplatForQuestionAnswering(SplatPreTrainedModel):
     """A trunk that marks the start and the end of an answer span."""
 
 
-class SplatForImageClassification(SplatPreTrainedModel):
+class SplatForImageClassification(SplatPreTrainedModel):  # only: converted encoder
     """A converted vision encoder with one label for each image."""
+
+
+class SplatForMultipleChoice(SplatPreTrainedModel):  # only: converted encoder
+    """A converted encoder that scores each of several inputs."""
+
+
+class SplatForPreTraining(SplatPreTrainedModel):  # only: converted encoder
+    """A converted encoder with the heads that it was pretrained with, such as ELECTRA's discriminator."""
+
+
+class SplatForAudioClassification(SplatPreTrainedModel):  # only: encoder irregular
+    """A converted audio encoder with one label for each clip."""
+
+
+class SplatForCTC(SplatPreTrainedModel):  # only: encoder irregular
+    """A converted audio encoder that transcribes, with one symbol for each frame."""
+
+
+class SplatForZeroShotImageClassification(SplatPreTrainedModel):  # only: encoder irregular
+    """A pair of converted towers, such as CLIP's, that compares images with texts."""

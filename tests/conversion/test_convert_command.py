@@ -16,7 +16,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageClassification,
     AutoTokenizer,
-    T5Config,
+    DeepseekV3Config,
     ViTImageProcessor,
 )
 
@@ -44,7 +44,7 @@ def files(tmp_path_factory):
         model.save_pretrained(root / name)
         tokenizer.save_pretrained(root / name)
     decoder.save_pretrained(root / "untokenized")
-    T5Config().save_pretrained(root / "t5")
+    DeepseekV3Config(num_hidden_layers=4).save_pretrained(root / "deepseek")
     return root
 
 
@@ -255,7 +255,7 @@ def test_a_vision_model_converts_on_a_folder_of_images(tmp_path):
     [
         ("./missing/model/folder", "out", [], "No such model folder"),
         (".", "out", [], "no config.json"),
-        ("t5", "out", [], "t5 is an encoder-decoder"),
+        ("deepseek", "out", [], "latent attention"),
         ("splat", "out", [], "already converted"),
         ("untokenized", "out", [], "No tokenizer"),
         ("bert", "out", [], "Pass --data"),

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, BertConfig, CompileConfig, GenerationConfig, LlamaConfig
 
-from ...configuration.attached import key_heads
+from ...configuration.stacks import stacks_of
 from ...conversion import convert
 from ...evaluation.loading import is_encoder, load_config, load_model
-from ...modeling.hosts.families import family_of
+from ...modeling.hosts.families import input_kind
 from .calls import CompiledEncoderCalls, DecoderCalls, EncoderCalls
 from .measure import BASELINE, Rival
 
@@ -37,7 +37,7 @@ def host_config(name: str) -> Any:
     """The config of the softmax model that `name` is, or was converted from."""
     config = load_config(name)
     host = getattr(config, "backbone_config", config)
-    if host is None or family_of(host).reads != "text":
+    if host is None or input_kind(host) != "text":
         raise ValueError(f"{name} has no softmax text model to compare with. Name one, or one converted from it.")
     return host
 
@@ -92,7 +92,7 @@ def _pair(auto: Any, name: str | None, host: Any, dtype: torch.dtype) -> tuple[A
     model = convert(given)
     model.config.update({"calibrated": True, "untrained": False})
     if not is_encoder(host):
-        model.config.slot_shares = [[1.0] * key_heads(host)] * host.num_hidden_layers
+        model.config.slot_shares = [[1.0] * stacks_of(host)[0].key_heads] * host.num_hidden_layers
     model.build_layers()
     return given, model
 

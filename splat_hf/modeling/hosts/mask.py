@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.masking_utils import sdpa_mask
 
-from ...ops.layout import Layout, is_free_to_read
+from ...ops.layout import Layout, is_readable
 
 QUERY_BLOCK = 512
 
@@ -59,20 +59,19 @@ class LazyMask:
         arguments = dict(self.arguments)
         length, count, first = (arguments[name] for name in ("q_length", "kv_length", "kv_offset"))
         local = arguments.get("local_size")
-        # As in stock Transformers, a prompt may wait once for the device to learn that it needs no mask.
-        may_read = length > 1 and not torch.compiler.is_compiling()
-        may_read = may_read or is_free_to_read(torch.empty(0, device=arguments["device"]))
+        # As in stock Transformers, a pass may wait once for the device to learn that it needs no mask.
+        may_read = is_readable(torch.empty(0, device=arguments["device"]))
         documents = None if position_ids is None else self._documents(position_ids, may_read)
         if documents is not None or not (fused and may_read):
             arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
         plain = fused and may_read and documents is None and length == count and not (local and count >= local)
-        whole = whole or length <= QUERY_BLOCK or torch.compiler.is_compiling()
+        whole = whole or torch.compiler.is_compiling() or length <= QUERY_BLOCK
         if whole or (plain and (self.live is None or bool(self.live.all()))):
             size = length
         else:
             size = QUERY_BLOCK
             arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-        for start in range(0, length, size):
+        for start in [0] if whole else range(0, length, size):  # a range would fix an exported length
             queries, keys = slice(start, min(start + size, length)), slice(0, count)
             if size < length and local and isinstance(self.offset, int):
                 lead = self.offset - first

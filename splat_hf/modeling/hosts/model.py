@@ -1,19 +1,23 @@
 """Turns a host model (a Llama, a BERT, a ViT) into a converted one, by hanging splat layers on its attention."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from ...configuration.attached import AttachedOptions, host_length, host_reach, key_heads
+from ...configuration.attached import AttachedOptions, host_length, host_reach
 from ...configuration.config import SplatConfig
+from ...configuration.stacks import stacks_of
 from ..attached.decoder import CausalAttachedAttention
 from ..attached.encoder import EncoderAttachedAttention
 from ..attached.layer import AttachedAttention
 from .attention import IMPLEMENTATION, divert
-from .families import position_limit
+from .families import stack_limit
 from .feed_forward import feed_in_pieces
+from .irregular import hand_on_positions, share_bias_table
 from .sites import attention_modules, find_sites
 
 
@@ -25,6 +29,9 @@ class AttachedModelMixin:
 
     def __init__(self: Any, config: SplatConfig, *args: Any, **kwargs: Any) -> None:
         config.backbone_config._attn_implementation_internal = IMPLEMENTATION
+        for name in config.backbone_config.sub_configs:  # only: irregular
+            if (part := getattr(config.backbone_config, name)) is not None:
+                part.dtype = config.dtype  # the host builds each tower in its own config's
         if config._experts_implementation_internal is not None:
             config.backbone_config._experts_implementation = config._experts_implementation_internal
         super().__init__(config.backbone_config, *args, **kwargs)  # type: ignore[call-arg]
@@ -33,25 +40,39 @@ class AttachedModelMixin:
     def attach(self: Any, config: SplatConfig) -> None:
         """Give the host, already built from `config.backbone_config`, its splat layers."""
         self.config, self.name_or_path = config, config.name_or_path
-        config.backbone_config._attn_implementation_internal = IMPLEMENTATION
-        for site in list(find_sites(self)):
+        sites = list(find_sites(self, stacks_of(config.backbone_config)))
+        for site in sites:
             module = self.get_submodule(site.name)
             module.splat_site = site
             module.register_forward_pre_hook(divert, with_kwargs=True)
+            if hasattr(module, "relative_attention_bias") and not site.cross:  # only: irregular
+                module.register_forward_pre_hook(share_bias_table, with_kwargs=True)
+        for site in {site.owner: site for site in sites}.values():
+            feed_in_pieces(owner := self.get_submodule(site.owner))
+            owner.register_forward_pre_hook(clean_padding, with_kwargs=True)
+            if limit := stack_limit(owner.config, site.stack):  # only: tabled or encoder or irregular
+                owner.splat_limit = limit
+                owner.register_forward_pre_hook(check_length, with_kwargs=True)
+            if site.stack.path and site.stack.causal:  # only: irregular
+                owner.register_forward_pre_hook(hand_on_positions, with_kwargs=True)
+        self.take_over_attention()  # only: irregular
         self.build_layers()
-        feed_in_pieces(self)
-        models = [module for module in self.modules() if isinstance(module, PreTrainedModel)]
-        for inner in models[1:]:
-            inner.save_pretrained = refuse_to_save_trunk
-        models[-1].register_forward_pre_hook(check_inputs, with_kwargs=True)
+        for inner in self.modules():
+            if inner is not self and isinstance(inner, PreTrainedModel) and attention_modules(inner):
+                inner.save_pretrained = refuse_to_save_trunk
         self.set_attn_implementation(config._attn_implementation_internal)
+
+    def take_over_attention(self: Any) -> None:  # only: irregular
+        """A stack may have a config of its own, and a tower that is not converted keeps the kernel in its."""
+        for config in (self.config.backbone_config, *(module.config for module in attention_modules(self))):
+            config._attn_implementation_internal = IMPLEMENTATION
 
     def build_layers(self: Any) -> None:
         """Give each site the new, untrained layer that the config asks for."""
         self.built_with = options = self.config.attached_options()
         slots = options.head_slots(self.config.backbone_config)
         for module in attention_modules(self):
-            index = module.splat_site.layer
+            index = None if module.splat_site.cross else module.splat_site.layer
             module.splat = new_layer(module, options, slots[index]) if index in slots else None
 
     def set_attn_implementation(self: Any, attn_implementation: str | dict[str, str] | None, **kwargs: Any) -> None:
@@ -76,10 +97,8 @@ class AttachedModelMixin:
                 f"The config's `{changed[0]}` was changed after the model was built, which has no effect on it. "
                 "Set it back, save, and pass the new value to from_pretrained."
             )
-        zeros = [
-            x for name, x in self.named_parameters() if name.endswith((".opening", ".value_map")) and not x.is_meta
-        ]
-        if any(getattr(x, "to_local", x.detach)().any() for x in zeros):
+        zeros = [x for name, x in self.named_parameters() if name.endswith((".opening", ".value_map"))]
+        if any(getattr(x, "to_local", x.detach)().any() for x in zeros if not x.is_meta):
             self.config.untrained = False
 
     def initialize_weights(self: Any) -> None:
@@ -102,6 +121,7 @@ class AttachedModelMixin:
         if attention_mask is None:
             return None
         cache = next(value for value in kwargs.values() if hasattr(value, "is_compileable"))
+        cache = getattr(cache, "self_attention_cache", cache)  # only: irregular
         length = max(layer.get_max_length() for layer in cache.layers)
         return nn.functional.pad(attention_mask, (0, max(length - attention_mask.shape[1], 0)))
 
@@ -113,17 +133,22 @@ def refuse_to_save_trunk(*args: Any, **kwargs: Any) -> None:
     )
 
 
+def head_width(module: Any) -> int:
+    names = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
+    return next((getattr(module, name) for name in names if hasattr(module, name)), 0)
+
+
 def new_layer(module: Any, options: AttachedOptions, slots: list[int]) -> AttachedAttention:
     """A splat layer that fits a host's attention module, on its device and in its dtype."""
-    host = module.config
-    width = next(getattr(module, n) for n in ("head_dim", "head_size", "attention_head_size") if hasattr(module, n))
-    sizes = host.num_attention_heads, key_heads(host), width, options
+    stack = module.splat_site.stack
+    sizes = stack.heads, stack.key_heads, head_width(module), options
     layer: AttachedAttention
-    if module.is_causal:  # only: decoder
+    if stack.causal:  # only: decoder
+        host = module.config
         reach, cap = host_reach(host), max(options.max_distance or host_length(host) // 2, options.window)
         capped = module.splat_site.embedding is not None and reach is None
         layer = CausalAttachedAttention(*sizes, slots=slots, cap=cap if capped else None, reach=reach)
-    if not module.is_causal:  # only: encoder
+    if not stack.causal:  # only: encoder
         layer = EncoderAttachedAttention(*sizes)
     weight = next(module.parameters())
     # An offloaded host keeps its weights on the meta device between calls.
@@ -132,20 +157,36 @@ def new_layer(module: Any, options: AttachedOptions, slots: list[int]) -> Attach
     return layer.to(weight.device if device is None else device, weight.dtype if weight.is_floating_point() else None)
 
 
-def check_inputs(trunk: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A forward pre-hook that names the position limit, and keeps a NaN in padding out of the softmax layers."""
+def checking_length(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """sentence-transformers calls a trunk's `forward` itself, which runs no hook."""
+
+    @functools.wraps(forward)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if "splat_limit" in vars(self):
+            check_length(self, args, kwargs)
+        return forward(self, *args, **kwargs)
+
+    return checked
+
+
+def check_length(trunk: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A forward pre-hook that names the position limit."""
+    tokens = next((x for x in (kwargs.get("inputs_embeds"), *args[:1], kwargs.get("input_ids")) if x is not None), None)
+    if tokens is None or torch.compiler.is_compiling():
+        return
+    host, limit, positions = trunk.config.get_text_config(), trunk.splat_limit, kwargs.get("position_ids")
+    cached = [value.get_seq_length() for value in kwargs.values() if isinstance(value, Cache)]
+    length = tokens.shape[1] + sum(n for n in cached if isinstance(n, int))
+    if length > limit and (positions is None or positions.max() >= getattr(host, "max_position_embeddings", limit)):
+        raise ValueError(
+            f"The input has {length} tokens, but this {host.model_type} model has positions for {limit}. "
+            "Truncate or split the input, or convert the original with a greater --max-length."
+        )
+
+
+def clean_padding(trunk: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A forward pre-hook that keeps a NaN in padding out of the softmax layers."""
     embeds, mask = kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
-    tokens = embeds if embeds is not None else args[0] if args else kwargs.get("input_ids")
-    host = trunk.config.get_text_config()
-    limit = position_limit(host)
-    if limit is not None and tokens is not None and not torch.compiler.is_compiling():
-        cached = [value.get_seq_length() for value in kwargs.values() if isinstance(value, Cache)]
-        length, positions = tokens.shape[1] + sum(n for n in cached if isinstance(n, int)), kwargs.get("position_ids")
-        if length > limit and (positions is None or positions.max() >= host.max_position_embeddings):
-            raise ValueError(
-                f"The input has {length} tokens, but this {host.model_type} model has positions for "
-                f"{limit}. Conversion does not lift the host's position limit: truncate or split the input."
-            )
     if embeds is not None and isinstance(mask, Tensor) and mask.ndim == 2:
         live = mask[:, -embeds.shape[1] :, None].to(embeds.device) != 0
         kwargs["inputs_embeds"] = torch.where(live | embeds.isfinite(), embeds, 0)

@@ -1,5 +1,6 @@
 """A host's attention modules, found once, each with its role."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ...configuration.stacks import Stack
 from ...ops.rotary import Rotary
 
 
@@ -16,10 +18,11 @@ class Site:
     """Hangs on an attention module as `splat_site`, beside its layer, `splat`, which is None where softmax stays."""
 
     name: str
-    stack: str  # the name of the list of layers that holds it
+    owner: str  # the name of the model that runs its stack
+    stack: Stack
     layer: int
     cross: bool
-    embedding: Any = None  # the stack's rotary embedding
+    embedding: Any = None  # the rotary embedding that turns its queries and keys
     kernel: str = "sdpa"  # of the host's own attention
     # What runs: the "splat" layer, the host's own attention as the "teacher", or any function in the layer's place.
     mode: str | Callable[..., Tensor] = "splat"
@@ -31,27 +34,39 @@ class Site:
         original = "original_" if getattr(self.embedding, "rope_type", None) == "dynamic" else ""
         frequencies = getattr(self.embedding, f"{prefix}{original}inv_freq")
         frequencies = frequencies.to(like.device, torch.promote_types(like.dtype, torch.float32))
-        return Rotary(
-            torch.cat([-frequencies, frequencies]), getattr(self.embedding, f"{prefix}attention_scaling", 1.0)
-        )
+        scale = getattr(self.embedding, f"{prefix}attention_scaling", 1.0)
+        return Rotary(torch.cat([-frequencies, frequencies]), scale)
 
 
-def find_sites(model: nn.Module, prefix: str = "", owner: Any = None) -> Iterator[Site]:
-    """Each model class tells Transformers, in a private table, which of its modules give attention weights."""
-    owner = model if isinstance(model, PreTrainedModel) and model._can_record_outputs else owner
+def recorded_attention(model: Any, name: str = "", owner: str = "") -> Iterator[tuple[str, str, str, int, bool]]:
+    """Each attention module's name, owner, list of layers and place in that, and whether it is cross-attention.
+
+    Each model class tells Transformers, in a private table, which of its modules give attention weights.
+    """
+    module, parts = model.get_submodule(name), name.split(".")
+    owner = name if isinstance(module, PreTrainedModel) and module._can_record_outputs else owner
+    inner = module.named_modules(prefix=name)  # T5 records a wrapper of its attention
+    numbered = [place for place, part in enumerate(parts) if part.isdigit()]
     for key in ("attentions", "cross_attentions"):
-        recorders = getattr(owner, "_can_record_outputs", {}).get(key, [])
+        recorders = (model.get_submodule(owner)._can_record_outputs or {}).get(key, [])
         for recorder in recorders if isinstance(recorders, list) else [recorders]:
             kind, within = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
-            parts = prefix.split(".")
-            numbered = [place for place, part in enumerate(parts) if part.isdigit()]
-            if isinstance(kind, type) and isinstance(model, kind) and numbered and within.strip(".") in ["", *parts]:
-                embeddings = (x for x in owner.modules() if any("inv_freq" in name for name in x._buffers))
-                stack, layer = ".".join(parts[: numbered[0]]), int(parts[numbered[0]])
-                yield Site(prefix, stack, layer, key == "cross_attentions", next(embeddings, None))
+            if isinstance(kind, type) and isinstance(module, kind) and numbered and within.strip(".") in ["", *parts]:
+                name = next((n for n, x in inner if hasattr(x, "config")), name)
+                yield name, owner, ".".join(parts[: numbered[0]]), int(parts[numbered[0]]), key == "cross_attentions"
                 return
-    for name, child in model.named_children():
-        yield from find_sites(child, f"{prefix}.{name}".lstrip("."), owner)
+    for child, _ in module.named_children():
+        yield from recorded_attention(model, f"{name}.{child}".lstrip("."), owner)
+
+
+def find_sites(model: nn.Module, stacks: list[Stack]) -> Iterator[Site]:
+    for (name, owner, path, place, cross), stack in itertools.product(recorded_attention(model), stacks):
+        if not path.endswith(stack.path):  # only: irregular
+            continue
+        rotary = [x for x in model.get_submodule(owner).modules() if any("inv_freq" in key for key in x._buffers)]
+        if stack.layers[place] in stack.unturned:  # only: irregular
+            rotary = []
+        yield Site(name, owner, stack, stack.layers[place], cross, next(iter(rotary), None))
 
 
 def attention_modules(model: nn.Module) -> list[Any]:

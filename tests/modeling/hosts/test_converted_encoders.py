@@ -10,8 +10,9 @@ from tiny import DECODERS, ENCODERS, PAD, tiny_converted, tiny_host, tokens
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel
 
-from splat_hf import convert
+from splat_hf import SplatConfig, convert
 from splat_hf.configuration.config import AUTO_CLASSES
+from splat_hf.conversion.attach import auto_class
 from splat_hf.modeling.cache import carried_cache
 
 close = functools.partial(assert_close, atol=1e-4, rtol=1e-4)
@@ -19,16 +20,20 @@ TEXT_ENCODERS = [family for family in ENCODERS if family != "vit"]
 
 
 def heads_of(family):
-    config = type(AutoConfig.for_model(family))
-    names = [name for name in AUTO_CLASSES if config in getattr(transformers, name)._model_mapping]
-    return [name for name in names if family in DECODERS or name != "AutoModelForCausalLM"]
+    config = AutoConfig.for_model(family)
+    names = [name for name in AUTO_CLASSES if name in SplatConfig(config).to_dict()["auto_map"]]
+    return [name for name in names if auto_class(config, host_name(config, name)) is getattr(transformers, name)]
+
+
+def host_name(config, auto):
+    return getattr(getattr(transformers, auto)._model_mapping.get(type(config), None), "__name__", None)
 
 
 @pytest.mark.parametrize(("family", "head"), [(f, head) for f in ENCODERS + DECODERS for head in heads_of(f)])
 @torch.no_grad()
 def test_every_head_equals_its_teacher_within_the_window_and_survives_saving(family, head, tmp_path):
     auto = getattr(transformers, head)
-    inputs = torch.randn(2, 3, 24, 24) if family == "vit" else tokens(2, 37)
+    inputs = torch.randn(2, 3, 24, 24) if family == "vit" else tokens(*[2] * (1 + ("Choice" in head)), 37)
     model = tiny_converted(family, auto, window=37)
     assert type(model).__name__ == AUTO_CLASSES[head]
     got, want = (each(inputs, output_hidden_states=True) for each in (model, tiny_host(family, auto)))

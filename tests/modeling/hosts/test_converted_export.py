@@ -13,7 +13,6 @@ from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
 )
 
@@ -179,12 +178,7 @@ def test_an_unlisted_decoder_on_the_attention_interface_converts(family):
 @pytest.mark.parametrize(
     ("family", "auto", "config", "reason"),
     [
-        ("t5", AutoModelForSeq2SeqLM, {"d_ff": 8}, "encoder-decoder"),
         ("bloom", AutoModelForCausalLM, {}, "attention interface"),
-        ("cohere", AutoModelForCausalLM, {}, "rotary embedding"),
-        ("cohere", AutoModelForCausalLM, {"dtype": "bfloat16"}, "rotary embedding"),
-        ("smollm3", AutoModelForCausalLM, {"no_rope_layer_interval": 2}, "rotary embedding"),
-        ("gpt_oss", AutoModelForCausalLM, {"num_local_experts": 4}, "plain softmax"),
         ("bert", AutoModelForCausalLM, {"is_decoder": True}, "only as an encoder"),
     ],
 )
