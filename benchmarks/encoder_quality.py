@@ -20,6 +20,7 @@ parser.add_argument("--options", nargs="+", type=json.loads, default=[{}], help=
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
 parser.add_argument("--lengths", nargs="+", type=int, default=[32, 256, 512])
 parser.add_argument("--passages", type=int, default=32)
+parser.add_argument("--out", help="a folder for the last conversion")
 args = parser.parse_args()
 
 tokenizer, teacher = AutoTokenizer.from_pretrained(args.model), AutoModel.from_pretrained(args.model)
@@ -47,3 +48,6 @@ for options in args.options:
     if str(sizes) not in plain:  # with no data, the memory's gate stays shut
         plain[str(sizes)] = cosines(convert(teacher, **sizes, num_anchors=1))
     print(json.dumps(options | sizes | {"cosine": cosines(model), "plain window": plain[str(sizes)]}), flush=True)
+if args.out:
+    model.save_pretrained(args.out)
+    tokenizer.save_pretrained(args.out)

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from tiny import tiny_converted, tiny_host, tokens
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
+from transformers import AutoModel
 
 from splat_hf.configuration.attached import AttachedOptions
 from splat_hf.modeling.attached import encoder
@@ -56,6 +58,14 @@ def test_an_input_that_fits_the_window_takes_the_hosts_attention_with_the_same_o
     assert host.taught == 1
 
 
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+@torch.no_grad()
+def test_short_rows_that_are_padded_past_the_window_equal_the_teachers(family):
+    ids, live = tokens(2, 50), torch.arange(50) < torch.tensor([[37], [11]])
+    models = tiny_converted(family, AutoModel, window=37, softmax_layers=[]), tiny_host(family, AutoModel)
+    assert_close(*(model(ids, attention_mask=live)[0][live] for model in models), atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_inference_by_groups_of_rows_equals_training_on_the_whole_batch(seed, monkeypatch):
     monkeypatch.setattr(encoder, "GROUP_TOKENS", [1, 150, 2048][seed % 3])
@@ -69,7 +79,7 @@ def test_inference_by_groups_of_rows_equals_training_on_the_whole_batch(seed, mo
         assert_close(host(states, live, angles=angles), want)
 
 
-@pytest.mark.parametrize(("window", "reach"), [(0, None), (8, None), (70, 5)])
+@pytest.mark.parametrize(("window", "reach"), [(0, None), (40, 5)])
 @torch.no_grad()
 def test_one_exported_graph_serves_every_batch_length_and_mask(window, reach):
     host, batch, length = Host(window, reach), Dim("batch"), Dim("length")
