@@ -16,6 +16,7 @@ from .layout import is_free_to_read
 from .precision import no_autocast, state_dtype
 
 BLOCK, WIDEST_BLOCK = 32, 256
+FEW_BLOCKS = 64  # up to here, one matmul sums the blocks faster than two running sums do
 SPAN_KEYS = 2**19  # numbers gathered at once on a CPU, where fresh memory costs more than the copy
 
 
@@ -38,8 +39,8 @@ def two_sided_band(live: Tensor, window: int, sinks: int, like: Tensor) -> Band:
     """The band of live tokens [B, T] that are at the front of their rows, for queries `like` these."""
     (batch, length), device = live.shape, live.device
     size = min(max(window // 2, BLOCK), WIDEST_BLOCK)  # a larger block reads more keys in vain, and copies fewer
-    size += -(sinks + 2 * window + size - 2) % 16  # kernels are fastest on whole vectors of keys
     width = 2 * window + size - 2
+    width += -(sinks + width) % 8  # kernels are fastest on whole vectors of keys
     if not torch.compiler.is_compiling():
         width, sinks = min(width, length), min(sinks, length)
     query = _blocks(length, size, device).unsqueeze(2)
@@ -92,8 +93,8 @@ def _first(x: Tensor, length: int) -> Tensor:
 def sum_beyond(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
     """For each query i, the sum of (query_i · key_j) value_j over |i − j| ≥ `window`, as [B, Hq, T, ·].
 
-    On each side, the block of keys one window away is read through a triangle, and the blocks past it as a running
-    sum. Subtracting the window from a sum over all tokens would lose a faint read in rounding.
+    A block of keys that the window's edge cuts is read through a triangle, and the blocks past it as a sum of memories.
+    Subtracting the window from a sum over all tokens would lose a faint read in rounding.
     """
     length, groups = key.shape[2], query.shape[1] // key.shape[1]
     if groups > 1:
@@ -101,33 +102,49 @@ def sum_beyond(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor
     with no_autocast(query):
         if not window:
             return query @ (key.mT @ value)
-        queries, triangle = _cut(query, 0), key.new_ones(BLOCK, BLOCK).tril()
-        total = queries.new_zeros(*queries.shape[:2], value.shape[3])
-
-        def read_edge(shift: int, seen: Tensor) -> Tensor:
-            """Adds it to the total, and returns each block's memory [B·H, N, ·, ·]."""
-            keys, values = _cut(key, shift), _cut(value, shift)
-            total.baddbmm_(torch.bmm(queries, keys.mT).mul_(seen), values)
-            return torch.bmm(keys.mT, values).unflatten(0, (key.shape[0] * key.shape[1], -1)).to(state_dtype(key))
-
-        memory = _sums_before(read_edge(-window, triangle))
-        memory += _sums_before(read_edge(window, triangle.T).flip(1)).flip(1)
-        total.baddbmm_(queries, memory.flatten(0, 1).to(key.dtype))
-    return _first(total.view(*key.shape[:2], -1, value.shape[3]), length)
+        queries, keys, values = map(_cut, (query, key, value))
+        clear = (window + 2 * BLOCK - 2) // BLOCK  # blocks this far apart have no two tokens within a window
+        total = queries @ _sums_apart((keys.mT @ values).to(state_dtype(key)), clear).to(key.dtype)
+        for apart in range(window // BLOCK, clear):
+            for side, triangle in ((-1, Tensor.tril_), (1, Tensor.triu_)):
+                own, other_keys, other_values = _paired(keys, values, side * apart)
+                scores = triangle(torch.bmm(queries[own].flatten(0, 1), other_keys.mT), side * (window - apart * BLOCK))
+                total[own].flatten(0, 1).baddbmm_(scores, other_values)
+    return _first(total.transpose(0, 1).reshape(*key.shape[:2], -1, value.shape[3]), length)
 
 
-def _cut(x: Tensor, shift: int) -> Tensor:
-    """x [B, H, T, ·] as blocks [B·H·N, C, ·] that begin at token `shift`, with zeros where there is no token."""
-    length = x.shape[2]
+def _cut(x: Tensor) -> Tensor:
+    """x [B, H, T, ·] as blocks [N, B·H, C, ·] that end in zeros. With N first, a run of blocks needs no copy."""
+    length, x = x.shape[2], x.flatten(0, 1)
     if torch.compiler.is_compiling():
-        tokens = _blocks(length, BLOCK, x.device) + shift
-        return (x[:, :, tokens.clamp(0, length - 1)] * ((tokens >= 0) & (tokens < length)).unsqueeze(2)).flatten(0, 2)
-    if shift or length % BLOCK:
-        shift = max(min(shift, length), -length)
-        x = pad(x, (0, 0, -shift, shift + -length % BLOCK))
-    return x.reshape(-1, BLOCK, x.shape[3])
+        tokens = _blocks(length, BLOCK, x.device)
+        x = x[:, tokens.clamp_max(length - 1)] * (tokens < length).unsqueeze(2)
+    else:
+        x = (pad(x, (0, 0, 0, -length % BLOCK)) if length % BLOCK else x).unflatten(1, (-1, BLOCK))
+    return x.transpose(0, 1).contiguous()
 
 
-def _sums_before(x: Tensor) -> Tensor:
-    """For each block of x [·, N, ·, ·], the sum of the earlier ones."""
-    return pad(x, (0, 0, 0, 0, 1, -1)).cumsum_(dim=1)
+def _paired(keys: Tensor, values: Tensor, offset: int) -> tuple[slice, Tensor, Tensor]:
+    """Which of the N blocks have one `offset` after them, and the keys and values of those, [n·B·H, C, ·]."""
+    count = keys.shape[0]
+    if torch.compiler.is_compiling():  # all of them, with keys of zero past the ends
+        block = torch.arange(count, device=keys.device) + offset
+        other = block.clamp(0, count - 1)
+        return (
+            slice(None),
+            (keys[other] * (other == block).view(-1, 1, 1, 1)).flatten(0, 1),
+            values[other].flatten(0, 1),
+        )
+    own, later = (slice(max(shift, 0), max(count + shift, 0)) for shift in (-offset, offset))
+    return own, keys[later].flatten(0, 1), values[later].flatten(0, 1)
+
+
+def _sums_apart(x: Tensor, least: int) -> Tensor:
+    """For each block of x [N, ·, ·, ·], the sum of those that are at least `least` blocks away."""
+    block = torch.arange(x.shape[0], device=x.device)
+    if not torch.compiler.is_compiling() and len(block) <= FEW_BLOCKS:
+        return (((block - block.unsqueeze(1)).abs() >= least).to(x.dtype) @ x.flatten(1)).view_as(x)
+    # Each running sum starts with a zero, for the blocks that have none so far away.
+    before, after = (pad(side, (0, 0, 0, 0, 0, 0, 1, 0)).cumsum_(dim=0) for side in (x, x.flip(0)))
+    ahead, behind = ((n - least).clamp_min(0) for n in (block + 1, x.shape[0] - block))
+    return before.index_select(0, ahead).add_(after.index_select(0, behind))

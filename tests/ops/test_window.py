@@ -48,13 +48,16 @@ def test_the_window_matches_its_oracle_with_padding_sinks_and_a_bias(seed, monke
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_the_sum_beyond_the_window_matches_its_oracle(seed):
+def test_the_sum_beyond_the_window_matches_its_oracle(seed, monkeypatch):
+    monkeypatch.setattr(ops, "FEW_BLOCKS", 64 * (seed // 8 % 2))
     choose, leaves, repeated = random_case(seed)
     window = choose([0, *WINDOWS])
     assert_same_with_gradients([ops.sum_beyond(*leaves, window)], [plain_sum_beyond(*repeated, window)], leaves)
 
 
-def test_a_faint_read_survives_beside_a_loud_window():
+@pytest.mark.parametrize("few", [0, 64])
+def test_a_faint_read_survives_beside_a_loud_window(few, monkeypatch):
+    monkeypatch.setattr(ops, "FEW_BLOCKS", few)
     ones, key = torch.ones(1, 1, 300, 1), torch.full((1, 1, 300, 1), 1e-12)
     key[:, :, 140:160] = 1e4
     assert_close(ops.sum_beyond(ones, key, ones, 20)[0, 0, 150, 0].item(), 261e-12, rtol=1e-5, atol=0)

@@ -39,8 +39,14 @@ class EncoderAttachedAttention(AttachedAttention):
         for rows, part in layout.once("row groups", lambda: list(_row_groups(layout, len(query)))):
             own = rows, slice(None), slice(part.length)
             angles = call.angles and tuple(x.expand(len(query), -1, -1)[rows, : part.length] for x in call.angles)
-            output[own] = self._mixed(query[own], key[own], value[own], call._replace(layout=part, angles=angles))  # type: ignore[arg-type]
+            attend = self._near_alone if part.length <= self.window else self._mixed
+            output[own] = attend(query[own], key[own], value[own], call._replace(layout=part, angles=angles))  # type: ignore[arg-type]
         return output
+
+    def _near_alone(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
+        layout = call.layout
+        query, key, value = (layout.compact(x) for x in (query, key, value))
+        return layout.restore(self._read_near(query, key, value, _live(layout, key), call)[0])
 
     def _mixed(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
         return call.layout.restore(self.mix(self.read(query, key, value, call), value.dtype))
@@ -68,11 +74,14 @@ class EncoderAttachedAttention(AttachedAttention):
 
     def _roles(self, layout: Layout, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Which compacted tokens are live [B, T], write to the memory and have something to read there [B, 1, T, 1]."""
-        token = torch.arange(layout.length, device=key.device)
-        live = (token >= 0).expand(key.shape[0], -1) if layout.live is None else layout.compact_live
+        token, live = torch.arange(layout.length, device=key.device), _live(layout, key)
         last = live.sum(dim=1, keepdim=True) - 1
         reaches = (token - self.window >= self.sinks) | ((token + self.window <= last) & (last >= self.sinks))
         return live, (live & (token >= self.sinks))[:, None, :, None], (live & reaches)[:, None, :, None]
+
+
+def _live(layout: Layout, key: Tensor) -> Tensor:
+    return key.new_ones(key.shape[0], layout.length, dtype=torch.bool) if layout.live is None else layout.compact_live
 
 
 def _row_groups(layout: Layout, batch: int) -> Iterator[tuple[slice, Layout]]:
@@ -82,4 +91,7 @@ def _row_groups(layout: Layout, batch: int) -> Iterator[tuple[slice, Layout]]:
         if layout.live is None:
             yield rows, layout.part(rows)
         elif len(columns := layout.live[rows].any(dim=0).nonzero()):
-            yield rows, layout.part(rows, slice(int(columns[-1]) + 1))
+            part = layout.part(rows, slice(int(columns[-1]) + 1))
+            if part.live is not None and part.live.equal(part.compact_live):  # padded on the right: no token moves
+                part.order = part.places = None
+            yield rows, part
