@@ -32,7 +32,7 @@ def main(argv: list[str]) -> None:
         type=layers,
         metavar="COUNT",
         help="how many layers keep full attention, chosen by measurement; or, with a comma, which ones, as in 3,11 "
-        "or 3, (default: none, which gives constant memory; encoders: a quarter)",
+        "or 3, (default: none, which gives constant memory; images and audio: a quarter)",
     )
     add("--window", type=int, metavar="N", help="latest tokens attended to exactly (default: 64; 0 is pure splat)")
     add(
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> None:
         "length, at least 128)",
     )
     add("--sinks", type=int, metavar="N", help="first tokens attended to exactly (default: 4)")
-    add("--num-anchors", type=int, metavar="N", help="anchors in each KV head's codebook (default: 16; encoders: 64)")
+    add("--num-anchors", type=int, metavar="N", help="anchors for each KV head (default: 16; pure splat encoders: 64)")
     add("--tokens", type=int, metavar="N", help="the training budget (default: 49152; encoders: 300000)")
     add("--length", type=int, metavar="N", help="tokens in a training sequence (default: 2048; encoders: 256)")
     add(

@@ -16,7 +16,7 @@ LIMITS = {"window": (0, 2**17), "sinks": (0, 2**12), "num_anchors": (1, 2**12), 
 
 @dataclass
 class AttachedOptions:
-    """How splat attention is attached to a host. `with_defaults` gives a decoder its own defaults.
+    """How splat attention is attached to a host. `with_defaults` gives the defaults that suit that host.
 
     Args:
         window: each token attends exactly to this many latest tokens, itself included (encoders: on both sides).
@@ -110,7 +110,8 @@ def with_defaults(given: dict[str, Any], host: PreTrainedConfig, format_version:
             fitted |= {"turned_keys": True, "max_distance": host.max_position_embeddings - 1}
         return fitted | given
     slots = max(host_length(host) // 16, 128) if stacks_of(host)[0].causal and given.get("window", 1) else 0
-    return ({"num_anchors": 16} if is_decoder(host) else {}) | {"slots": slots} | given
+    small = is_decoder(host) or given.get("window", 1)  # beside a window, more anchors cost far more than they gain
+    return ({"num_anchors": 16} if small else {}) | {"slots": slots} | given
 
 
 def host_length(host: PreTrainedConfig) -> int:

@@ -73,8 +73,8 @@ class Recipe:
     def kept_count(self, host: PreTrainedConfig) -> int | None:
         """How many layers to keep as softmax, or None if they are named."""
         available = len(choosable_layers(host))
-        # Full attention would make a long input quadratic, and would confuse the tokens that share a position.
-        usual = 0 if is_decoder(host) or self.max_length else available // 4
+        # One layer of full attention makes a long text quadratic. An image or a clip has a bounded length.
+        usual = 0 if is_decoder(host) or input_kind(host) == "text" else available // 4
         count = usual if self.softmax_layers is None else self.softmax_layers
         if type(count) is not int:
             return None

@@ -55,6 +55,14 @@ def test_the_docs_list_the_tested_families_and_their_heads():
     assert f"\n{table}\n\n" in text, f"docs/converting.md should hold:\n{table}"
 
 
+@pytest.mark.parametrize(
+    ("family", "window", "anchors", "kept"), [("bert", 64, 16, []), ("bert", 0, 64, []), ("vit", 64, 16, [2])]
+)
+def test_by_default_text_keeps_no_softmax_layer_and_a_window_needs_fewer_anchors(family, window, anchors, kept):
+    config = convert(tiny_host(family, AutoModel, num_hidden_layers=4), window=window).config
+    assert (config.num_anchors, config.softmax_layers) == (anchors, kept)
+
+
 @pytest.mark.parametrize("window", [0, 4])
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("family", TEXT_ENCODERS)
