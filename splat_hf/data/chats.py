@@ -1,5 +1,6 @@
 """Chats as TRL and OpenAI write them: check their turns, render them, and find what the assistant says."""
 
+import ast
 import json
 import re
 from bisect import bisect_left
@@ -9,27 +10,35 @@ from jinja2 import TemplateError
 
 ROLES = ("system", "user", "assistant", "tool")
 OTHER_NAMES = {"developer": "system", "function": "tool"}
+SHAREGPT_NAMES = {"human": "user", "gpt": "assistant"}
 STAND_IN = "\ue000"  # from Unicode's private area, so that it shares no first or last character with an answer
-BESIDE_TURNS = ("tools", "functions", "chat_template_kwargs")  # columns that go to the template
+BESIDE_TURNS = ("system", "tools", "functions", "chat_template_kwargs")  # columns that go to the template
+WRITTEN_TURNS = re.compile(r"""\s*\[\s*\{(?=.*["'](role|from)["']:\s*["'](system|user|human)["'])""", re.DOTALL)
 
 Chat = dict[str, Any]
 
 
-def read_chat(cells: dict[str, Any], where: str) -> Chat:
-    """A row with "messages", or with "prompt" and "completion". Each turn's "weight" says whether it is scored."""
+def read_chat(cells: dict[str, Any], where: str, stripped: bool = False) -> Chat:
+    """A row with "messages", or with "prompt" and "completion". Each turn's "weight" says whether it is scored.
+
+    `stripped` cells have lost the spaces around them, so one is put back where no template keeps them apart.
+    """
     cells = {name: str(cell) if isinstance(cell, int | float) else cell for name, cell in cells.items()}
-    plain = isinstance(cells.get("prompt"), str) and isinstance(cells.get("completion"), str)
+    written = has_written_turns(cells.get("prompt"))
+    plain = isinstance(cells.get("prompt"), str) and isinstance(cells.get("completion"), str) and not written
     turns = []
     try:
         for part, speaker in (("prompt", "user"), ("completion", "assistant"), ("messages", None)):
             given = cells.get(part, [])
             if isinstance(given, str):
-                given = [{"role": speaker, "content": given}] if speaker else json.loads(given)
+                given = [{"role": speaker, "content": given}] if speaker and not written else _parsed(given)
             turns += [_turn(turn, scored=part != "prompt") for turn in given]
+        if cells.get("system") and all(turn["role"] != "system" for turn in turns):
+            turns.insert(0, _turn({"role": "system", "content": cells["system"]}, scored=False))
         tools, settings = (_parsed(cells.get(name)) for name in ("tools", "chat_template_kwargs"))
         tools = tools or [{"type": "function", "function": one} for one in _parsed(cells.get("functions")) or ()]
         settings = {name: value for name, value in (settings or {}).items() if value is not None}
-    except (TypeError, KeyError, AttributeError, json.JSONDecodeError):
+    except (TypeError, KeyError, AttributeError, ValueError, SyntaxError, RecursionError, MemoryError):
         raise ValueError(f'{where}: expected turns such as [{{"role": "user", "content": "..."}}], of text.') from None
     if unknown := [turn["role"] for turn in turns if turn["role"] not in ROLES]:
         raise ValueError(f"{where}: unknown role {unknown[0]!r:.40}. Use {', '.join(ROLES)}.")
@@ -41,19 +50,34 @@ def read_chat(cells: dict[str, Any], where: str) -> Chat:
         "messages": turns,
         "settings": settings | {"tools": tools or None},
         "plain": plain,
+        "stripped": stripped,
         "where": where,
     }
 
 
+def has_written_turns(cell: Any) -> bool:
+    """Whether this is a list of turns as a table's cell holds one."""
+    return isinstance(cell, str) and bool(WRITTEN_TURNS.match(cell))
+
+
 def _parsed(cell: Any) -> Any:
-    return json.loads(cell or "null") if isinstance(cell, str) else cell
+    """A cell's value, which may be written as JSON or, as pandas writes it, as Python."""
+    try:
+        return json.loads(cell or "null") if isinstance(cell, str) else cell
+    except json.JSONDecodeError:
+        return ast.literal_eval(cell)
 
 
 def _turn(given: dict[str, Any], scored: bool) -> dict[str, Any]:
     turn = {name: value for name, value in given.items() if value is not None}  # Arrow fills absent fields with None
-    content = turn.get("content", "")
+    if "role" not in turn:  # ShareGPT's form
+        turn |= {"role": SHAREGPT_NAMES.get(turn["from"], turn["from"]), "content": turn["value"]}
+    content, role = turn.get("content", ""), turn["role"].strip().lower()
+    if turn.keys().isdisjoint(("content", "tool_calls", "function_call")) and role == "user":
+        raise KeyError("content")
+    content = str(content) if isinstance(content, int | float) else content
     turn["content"] = content if isinstance(content, str) else "".join(part["text"] for part in content)
-    turn["role"] = OTHER_NAMES.get(turn["role"], turn["role"])
+    turn["role"] = OTHER_NAMES.get(role, role)
     if "function_call" in turn:  # OpenAI's older form of a tool call
         turn["tool_calls"] = [{"type": "function", "function": turn.pop("function_call")}]
     turn["weight"] = scored and turn["role"] == "assistant" and bool(turn.get("weight", 1))
@@ -75,30 +99,48 @@ def render_chat(chat: Chat, tokenizer: Any) -> tuple[str, list[range]]:
         if not chat["plain"]:
             raise ValueError(f"{where} is a chat, but the tokenizer has no chat template. Use an Instruct model's.")
         opening = tokenizer.bos_token if tokenizer("a").input_ids[0] == tokenizer.bos_token_id else ""
-        prompt, completion = opening + turns[0]["content"], turns[1]["content"] + (tokenizer.eos_token or "")
+        prompt = opening + "\n".join(turn["content"] for turn in turns[:-1])
+        completion = " " * chat["stripped"] + turns[-1]["content"] + (tokenizer.eos_token or "")
         return prompt + completion, [range(len(prompt), len(prompt + completion))]
 
-    def render(turns: list[dict[str, Any]]) -> str:
+    def render(turns: list[dict[str, Any]], prompting: bool = False) -> str:
+        settings = chat["settings"] | {"add_generation_prompt": prompting, "tokenize": False}
         try:
-            return tokenizer.apply_chat_template(turns, **chat["settings"], tokenize=False)
+            return tokenizer.apply_chat_template(turns, **settings)
         except (TemplateError, TypeError, ValueError) as error:
             raise ValueError(f"{where}: the chat template refuses this chat: {error}") from None
 
-    text, answers = render(turns), []
+    text, answers = render(turns), [range(0)]
     for index, turn in enumerate(turns):
         if not turn["weight"]:
             continue
-        swapped = [*turns[:index], {"role": "assistant", "content": STAND_IN}]
-        other = render(swapped + turns[index + 1 :])
-        start = _shared(text, other)
-        end = len(text) - _shared(text[start:][::-1], other[start:][::-1])
-        if any(call.get("function", call)["name"] not in text[start:end] for call in turn.get("tool_calls", ())):
+        swapped, calls = [*turns[:index], {"role": "assistant", "content": STAND_IN}], turn.get("tool_calls", ())
+        head, _, tail = render(swapped).rpartition(STAND_IN)
+        marker = re.match(r"\s*\S+|\s*", tail)[0]  # type: ignore[index]
+        # A template may refuse a tool's result that follows no call, so a call is first sought as it ends a chat.
+        ending = render(turns[: index + 1]) if calls else ""
+        said = ending[_shared(ending, head) :].rstrip()
+        if said and (start := text.find(said, answers[-1].stop)) >= 0:
+            end, closed = start + len(said), bool(marker)
+        else:
+            other = render(swapped + turns[index + 1 :])
+            start = _shared(text, other)
+            end = len(text) - _shared(text[start:][::-1], other[start:][::-1])
+            closed = bool(marker) and text.startswith(marker, end)
+            end += len(marker) * closed
+        if any(call.get("function", call)["name"] not in text[start:end] for call in calls):
             raise ValueError(
                 f"{where}: the chat template leaves tool calls out. Use a tokenizer whose template has them."
             )
-        marker = re.match(r"\s*\S+|\s*", render(swapped).rpartition(STAND_IN)[2])[0]  # type: ignore[index]
-        answers.append(range(start, end + _shared(marker, text[end:])))
-    return text, answers
+        if not closed and text[end:]:  # the template ends only a last answer so, or lets the next turn's mark end one
+            following = tokenizer(text[end : end + 64], add_special_tokens=False, return_offsets_mapping=True)
+            end += following.offset_mapping[0][1]
+        # What stands between the generation prompt and the answer, such as `<think>`, is the assistant's to write.
+        prompt = render(turns[:index], prompting=True) if index else text
+        if len(prompt) < start and text.startswith(prompt) and prompt != render(turns[:index]):
+            start = len(prompt)
+        answers.append(range(start, end))
+    return text, answers[1:]
 
 
 def turn_marks(tokenizer: Any) -> list[list[int]] | None:

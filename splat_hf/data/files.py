@@ -41,14 +41,18 @@ def is_text(path: Path) -> bool:
     return unpacked(path).suffix in TEXT_SUFFIXES
 
 
+def is_delimited(path: Path) -> bool:
+    """Whether the file is a table of text, whose cells are read without the spaces around them."""
+    return unpacked(path).suffix in (".csv", ".tsv")
+
+
 def read_file(path: Path, text_names: Collection[str]) -> Records:
     """Rows of one file. `text_names` are the column keys by which the header of a table is recognised."""
     if is_text(path):
         return ((str(path), {"text": line}) for line in read_lines(path, LINE_CHARACTERS))
-    suffix = unpacked(path).suffix
-    if suffix in (".csv", ".tsv"):
+    if is_delimited(path):
         return _read_table(path, text_names)
-    return _read_parquet(path) if suffix == ".parquet" else _read_json(path)
+    return _read_parquet(path) if unpacked(path).suffix == ".parquet" else _read_json(path)
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .annotations import CONLL_SUFFIXES, read_answers, read_conll, read_tags, unnested
-from .chats import BESIDE_TURNS, read_chat
-from .files import SUFFIXES, column_key, is_text, read_file, unpacked
+from .chats import BESIDE_TURNS, has_written_turns, read_chat
+from .files import SUFFIXES, Records, column_key, is_delimited, is_text, read_file, unpacked
 from .sources import open_source
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ PAIR_COLUMNS = (
     ("question1", "question2"),
     ("question", "sentence"),
 )
-CHAT_COLUMNS = (("prompt", "completion"), ("messages",))
+CHAT_COLUMNS = (("prompt", "completion"), ("messages",), ("conversations",), ("conversation",), ("chathistory",))
 LABEL_COLUMNS = ("label", "labels", "score", "target", "class", "category", "sentiment")
 # For each other kind of label, the usual names of the text, of a second text, and of the label.
 OWN_COLUMNS = {
@@ -103,7 +103,7 @@ class Rows:
         usual = [*TEXT_COLUMNS, *(names[0] for names in PAIR_COLUMNS + CHAT_COLUMNS)]
         usual += OWN_COLUMNS[self.labelled][0] if self.labelled in OWN_COLUMNS else ()
         lines = read_file(part, [column_key(self.column)] if self.column else usual)
-        return (row for _, row in lines) if is_text(part) else self._select(lines, None)
+        return (row for _, row in lines) if is_text(part) else self._select(lines, None, is_delimited(part))
 
     def classes(self, part: Any) -> list[str] | None:
         """The names of the classes, if this one of `parts` declares them."""
@@ -112,7 +112,7 @@ class Rows:
         feature = part.features[self._choose_columns(list(part.features), self.source)["label"]]
         return getattr(getattr(feature, "feature", feature), "names", None)  # tags are a list of classes
 
-    def _select(self, records: Iterable[tuple[str, Row]], classes: list[str] | None) -> Iterator[Row]:
+    def _select(self, records: Records, classes: list[str] | None, stripped: bool = False) -> Iterator[Row]:
         roles: dict[str, str] = {}
         skipped, first_skipped = 0, ""
         for where, record in unnested(records) if self.labelled in OWN_COLUMNS else records:
@@ -123,9 +123,9 @@ class Rows:
             if missing := [name for name in roles.values() if column_key(name) not in cells]:
                 raise ValueError(f"{where}: no column {missing[0]!r}. Columns: {list(record)!r:.300}.")
             row = {role: cells[column_key(name)] for role, name in roles.items()}
-            if "text" not in row or (not self.labelled and _is_chat(row["text"])):
+            if "text" not in row or (not self.labelled and _is_chat(row["text"], roles["text"])):
                 beside = {name: cells.get(column_key(name)) for name in BESIDE_TURNS}
-                row = read_chat({"messages": row.pop("text", [])} | beside | row, where)
+                row = read_chat({"messages": row.pop("text", [])} | beside | row, where, stripped)
             elif all(_is_blank(row.get(role)) for role in ("text", "text_pair")):
                 skipped, first_skipped = skipped + 1, first_skipped or where
                 continue
@@ -161,16 +161,16 @@ class Rows:
             raise ValueError(f"{where}: {cause}. Columns: {columns!r:.300}. Choose one with the {kind} column option.")
 
         text, pair = self.column, self.pair_column
-        if not self.labelled and not text and by_key.keys().isdisjoint(TEXT_COLUMNS):
-            for names in CHAT_COLUMNS:
-                if set(names) <= by_key.keys():
-                    return {name: by_key[name] for name in names}
+        chat = () if self.labelled else next((names for names in CHAT_COLUMNS if set(names) <= by_key.keys()), ())
+        if chat and (column_key(text) == chat[-1] if text else by_key.keys().isdisjoint(TEXT_COLUMNS)):
+            return {name if len(chat) > 1 else "messages": by_key[name] for name in chat}
         texts, pairs, labels = OWN_COLUMNS.get(self.labelled or "", (TEXT_COLUMNS, (), LABEL_COLUMNS))
         if self.labelled in ("class", "number") and not text and not pair:
             text, pair = next((names for names in PAIR_COLUMNS if set(names) <= by_key.keys()), (None, None))
         roles = {"text": choose(text, texts, "text")}
-        if not (self.labelled or text) and "messages" in by_key:
-            logger.warning("%s: %r is read as plain text. For chats, name the column messages.", where, roles["text"])
+        if not (self.labelled or text) and (chat or "role" in by_key):
+            cure = f"name the column {by_key[chat[-1]]}" if chat else 'give each its turns as a list under "messages"'
+            logger.warning("%s: %r is read as plain text. For chats, %s.", where, roles["text"], cure)
         if pair or pairs:
             roles["text_pair"] = choose(pair, pairs, "pair")
         if self.labelled:
@@ -222,8 +222,10 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip()) or value != value
 
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(turn, dict) for turn in value)
+def _is_chat(value: Any, column: str) -> bool:
+    if isinstance(value, list):
+        return any(isinstance(turn, dict) for turn in value)
+    return has_written_turns(value) and column_key(column) not in TEXT_COLUMNS
 
 
 def _has_surrogate(value: Any) -> bool:

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import datasets
@@ -39,6 +40,9 @@ def pack(tmp_path):
         path, tokenizer = tmp_path / f"chats{suffix}", chat_tokenizer(template)
         if suffix == ".parquet":
             datasets.Dataset.from_list(list(records)).to_parquet(path)
+        elif suffix == ".csv":
+            with path.open("w", newline="") as file:
+                csv.writer(file).writerows([records[0], *(record.values() for record in records)])
         else:
             path.write_text("\n".join(map(json.dumps, records)))
         return [
@@ -85,10 +89,58 @@ def test_tool_calls_are_scored_and_their_results_are_not(pack, suffix):
         (UNTAGGED, {"prompt": turns("a", "b", "c"), "completion": turns("c", "d")[1:]}, "d<|im_end|>"),
         (UNTAGGED, {"messages": [*turns("a"), turns("a", "b")[1] | {"weight": 0}, *turns("c", "d")]}, "d<|im_end|>"),
         (UNTAGGED, {"messages": turns("a", [{"type": "text", "text": "b"}])}, "b<|im_end|>"),
+        (UNTAGGED, {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": 7}]}, "7<|im_end|>"),
+        (UNTAGGED, {"chat_history": [*turns("a"), {"role": "Assistant", "content": "b"}]}, "b<|im_end|>"),
     ],
 )
 def test_each_form_of_chat_scores_its_answer(pack, template, record, scored):
     assert pack(template, record)[0][1] == scored
+
+
+@pytest.mark.parametrize("write", [str, json.dumps], ids=["as pandas does", "as JSON"])
+def test_turns_in_a_tables_cells_are_turns_and_a_system_column_comes_first(pack, write):
+    chat = turns("It's late?", "No")
+    expected = pack(UNTAGGED, {"messages": [{"role": "system", "content": "Be brief"}, *chat]})
+    for cells in ({"messages": write(chat)}, {"prompt": write(chat[:1]), "completion": write(chat[1:])}):
+        assert pack(UNTAGGED, cells | {"system": "Be brief"}, suffix=".csv") == expected
+
+
+def test_a_tables_prompt_and_completion_do_not_run_together(pack):
+    assert pack(None, {"prompt": "It is", "completion": " blue"}, suffix=".csv") == [("It is blue<eos>", " blue<eos>")]
+
+
+def test_a_turn_a_row_is_not_taken_for_documents_in_silence(pack, caplog):
+    pack(UNTAGGED, *turns("a", "b"))
+    assert "'content' is read as plain text. For chats, give each its turns as a list" in caplog.text
+
+
+def test_generation_tags_mark_the_same_tokens(pack):
+    chat, tokenizer = turns("a b", " c\n", "d", "a b"), chat_tokenizer(TAGGED)
+    tagged = tokenizer.apply_chat_template(chat, return_dict=True, return_assistant_tokens_mask=True)
+    marked = [token for token, mark in zip(tagged["input_ids"], tagged["assistant_masks"], strict=True) if mark]
+    assert pack(TAGGED, {"messages": chat})[0][1] == tokenizer.decode(marked) == " c\n<|im_end|>a b<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("turn", "scored"),
+    [
+        ("{{ turn.content }}{{ '<eos>' if loop.last else '<|im_end|>' }}", "b<|im_end|>d<eos>"),
+        ("{{ turn.content }}", "b<|im_start|>d"),
+        ("{{ '<think>' if turn.role == 'assistant' }}{{ turn.content }}<eos>", "<think>b<eos><think>d<eos>"),
+    ],
+    ids=["a last answer ends otherwise", "the next turn ends an answer", "an answer opens with a mark"],
+)
+def test_the_labels_are_what_the_model_must_write_after_its_prompt_in_order_to_stop(pack, turn, scored):
+    template = "{% for turn in messages %}<|im_start|>{{ turn.role }}:" + turn + "{% endfor %}"
+    template += "{{ '<|im_start|>assistant:' if add_generation_prompt }}"
+    assert pack(template, {"messages": turns(*"abcd")})[0][1] == scored
+
+
+def test_a_template_may_refuse_a_result_that_follows_no_call(pack):
+    strict = "{% for turn in messages if turn.role == 'tool' and not messages[1].tool_calls %}"
+    strict += "{{ raise_exception('no call') }}{% endfor %}"
+    chat = [*turns("Cold?"), {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "-3"}]
+    assert pack(strict + TAGGED, {"messages": chat})[0][1] == "weather(Oslo)<|im_end|>"
 
 
 def test_older_function_calls_and_a_rows_template_settings_reach_the_template(pack):
@@ -115,6 +167,7 @@ def test_a_chat_that_fits_in_a_row_is_not_split_and_a_long_one_loses_no_answer(p
         (UNTAGGED, [{"role": "robot", "content": "a"}], "line 2: unknown role 'robot'"),
         (UNTAGGED, turns("a"), "line 2: the assistant says nothing"),
         (UNTAGGED, ["a"], "line 2: expected turns"),
+        (UNTAGGED, [{"role": "user", "text": "a"}, turns("a", "b")[1]], "line 2: expected turns"),
         (UNTAGGED, turns("a", "\ud83d"), "line 2: half of a character"),
         (UNTAGGED, [*turns("a"), {"role": "assistant", "tool_calls": [CALL]}], "line 2: .* leaves tool calls out"),
         ("{{ raise_exception('no') }}", turns("a", "b"), "line 1: the chat template refuses"),
