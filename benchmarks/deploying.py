@@ -1,0 +1,100 @@
+"""Check a real checkpoint where it is deployed. Nothing here imports splat_hf: the checkpoint's own code runs.
+
+python benchmarks/deploying.py served MODEL http://127.0.0.1:8000/v1
+python benchmarks/deploying.py resumed MODEL TEXT.txt
+python benchmarks/deploying.py reranker TEACHER PAIRS.csv MODEL...
+"""
+
+import csv
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+QUESTIONS = (
+    "What is the capital of France?",
+    "Here are my notes. " + "The keeper trims the wick, winds the clock and logs each ship. " * 20 + "Sum them up.",
+)
+SAVED_TOKENS, NEW_TOKENS = 2000, 40
+GREEDY = {"do_sample": False, "max_new_tokens": NEW_TOKENS}
+
+
+def load(name: str):
+    model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True)
+    return model, AutoTokenizer.from_pretrained(name, trust_remote_code=True)
+
+
+def served(name: str, address: str) -> None:
+    """Whether a server's replies, plain and streamed, are those of `generate`."""
+    from openai import OpenAI
+
+    (model, tokenizer), client = load(name), OpenAI(base_url=address, api_key="none")
+    for question in QUESTIONS:
+        chat = [{"role": "user", "content": question}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+        length = inputs["input_ids"].shape[1]
+        expected = tokenizer.decode(model.generate(**inputs, **GREEDY)[0, length:], skip_special_tokens=True)
+        request = {"model": name, "messages": chat, "max_tokens": NEW_TOKENS, "temperature": 0}
+        plain = client.chat.completions.create(**request).choices[0].message.content
+        pieces = client.chat.completions.create(**request, stream=True)
+        streamed = "".join(piece.choices[0].delta.content or "" for piece in pieces if piece.choices)
+        same = {"plain": plain == expected, "streamed": streamed == expected}
+        print(json.dumps({"prompt tokens": length, **same, "reply": expected}))
+
+
+def resumed(name: str, text: str) -> None:
+    """Whether a conversation that is saved, and resumed by another process in another folder, goes on as it would."""
+    model, tokenizer = load(name)
+    tokens = tokenizer(Path(text).read_text("utf-8")[: 8 * SAVED_TOKENS], return_tensors="pt", verbose=False).input_ids
+    cache = DynamicCache(config=model.config)
+    exactly = GREEDY | {"min_new_tokens": NEW_TOKENS, "past_key_values": cache}
+    first = model.generate(tokens[:, : SAVED_TOKENS + 1 - NEW_TOKENS], **exactly)
+    second = torch.cat([first, tokens[:, SAVED_TOKENS : SAVED_TOKENS + 20]], dim=1)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_cache(cache, file := Path(folder, "chat.safetensors"))
+        report = {"saved tokens": cache.get_seq_length(), "file MB": file.stat().st_size / 1e6}
+        shutil.copytree(name, Path(folder, "elsewhere"))
+        command = [sys.executable, str(Path(__file__).resolve()), "go_on", "elsewhere", json.dumps(second.tolist())]
+        there = json.loads(subprocess.check_output(command, cwd=folder))
+    here = model.generate(second, **exactly)[0, -NEW_TOKENS:].tolist()
+    print(json.dumps(report | {"same tokens": there == here, "text": tokenizer.decode(here)}))
+
+
+def go_on(name: str, tokens: str) -> None:
+    sys.modules["splat_hf"] = None
+    model, _ = load(name)
+    options = GREEDY | {"min_new_tokens": NEW_TOKENS, "past_key_values": model.load_cache("chat.safetensors")}
+    print(model.generate(torch.tensor(json.loads(tokens)), **options)[0, -NEW_TOKENS:].tolist())
+
+
+def reranker(teacher: str, pairs: str, *names: str) -> None:
+    """`CrossEncoder`'s scores beside the teacher's, on the file's pairs and on those pairs among other sentences."""
+    from sentence_transformers import CrossEncoder
+
+    with open(pairs, encoding="utf-8", newline="") as file:
+        short = [(row[0], row[1]) for row in list(csv.reader(file))[1::5]]
+    others = [" ".join(second for _, second in short[start : start + 6]) for start in range(0, len(short), 6)]
+    long = [(first, f"{others[i - 9]} {second} {others[i - 18]}") for i, (first, second) in enumerate(short[:48])]
+    host = CrossEncoder(teacher)
+    expected = host.predict(short + long, convert_to_tensor=True)
+    lengths = torch.tensor([len(host.tokenizer(*pair).input_ids) for pair in short + long])
+    for name in names:
+        ranker = CrossEncoder(name, trust_remote_code=True)
+        scores, fits = ranker.predict(short + long, convert_to_tensor=True), lengths <= ranker.config.window
+        for kind, rows in {"within the window": fits, "beyond it": ~fits}.items():
+            errors, both = (scores - expected)[rows].abs(), torch.stack([scores, expected])[:, rows]
+            report = {"model": name, "activation": type(ranker.activation_fn).__name__, kind: int(rows.sum())}
+            report |= {"largest error": errors.max().item(), "mean error": errors.mean().item()}
+            print(json.dumps(report | {"pearson": both.corrcoef()[0, 1].item()}))
+
+
+if __name__ == "__main__":
+    checks = {check.__name__: check for check in (served, resumed, go_on, reranker)}
+    if len(sys.argv) < 4 or sys.argv[1] not in checks:
+        sys.exit(__doc__)
+    checks[sys.argv[1]](*sys.argv[2:])
