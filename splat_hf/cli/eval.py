@@ -13,6 +13,7 @@ TASKS = (
     "regression",
     "token_classification",
     "question_answering",
+    "seq2seq",
 )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from transformers import DataCollatorForTokenClassification, DataCollatorWithPadding
+from transformers import DataCollatorForSeq2Seq, DataCollatorForTokenClassification, DataCollatorWithPadding
 
 from .rows import Row, Rows
 from .tokens import batched, clip
@@ -33,6 +33,20 @@ def labelled_examples(rows: Rows, tokenizer: Any, length: int, label2id: Classes
             yield {name: values[index] for name, values in encoded.items()} | {"labels": label}
     if full:
         logger.warning("%s: %d row(s) reach max_length %d; text beyond it is cut off.", rows.source, full, length)
+
+
+def target_examples(rows: Rows, tokenizer: Any, length: int, label2id: Classes = None) -> Iterator[Example]:
+    """One example a row, for an encoder-decoder. Source and target each have up to `length` tokens."""
+    full = 0
+    for example in labelled_examples(rows, tokenizer, length, None):
+        text = clip(example["labels"], tokenizer, length)
+        labels = tokenizer(text_target=text, truncation=True, max_length=length).input_ids
+        if tokenizer.eos_token_id not in (None, *labels[-2:]):  # mBART's comes before its mark of the language
+            labels = [*labels[: length - 1], tokenizer.eos_token_id]
+        full += len(labels) == length
+        yield {"input_ids": example["input_ids"], "attention_mask": example["attention_mask"], "labels": labels}
+    if full:
+        logger.warning("%s: %d target(s) reach max_length %d; text beyond it is cut off.", rows.source, full, length)
 
 
 def tagged_examples(rows: Rows, tokenizer: Any, length: int, label2id: Classes) -> Iterator[Example]:
@@ -85,7 +99,7 @@ class Task(NamedTuple):
     head: str  # as in AutoModelFor...
     labelled: str  # as `Rows` takes it
     examples: Callable[[Rows, Any, int, Classes], Iterator[Example]]
-    collator: Callable[[Any], Any] = DataCollatorWithPadding
+    collator: Callable[..., Any] = DataCollatorWithPadding
     label_names: tuple[str, ...] = ("labels",)
 
     @property
@@ -100,14 +114,15 @@ LABELLED_TASKS = {
     "question_answering": Task(
         "QuestionAnswering", "answers", question_examples, label_names=("start_positions", "end_positions")
     ),
+    "seq2seq": Task("Seq2SeqLM", "target", target_examples, DataCollatorForSeq2Seq),
 }
 
 
-def labelled_collator(task: str, tokenizer: Any) -> Callable[[list[Example]], Any]:
-    """The function that makes a batch of this task's examples."""
-    if task in ("token_classification", "question_answering"):
+def labelled_collator(task: str, tokenizer: Any, model: Any = None) -> Callable[[list[Example]], Any]:
+    """The function that makes a batch of this task's examples. An encoder-decoder `model` shifts its own targets."""
+    if task in ("token_classification", "question_answering", "seq2seq"):
         tokenizer.padding_side = "right"  # places count from the left. The tokenizer is saved so, for pipelines
-    return LABELLED_TASKS[task].collator(tokenizer)
+    return LABELLED_TASKS[task].collator(tokenizer, *[model] * (task == "seq2seq"))
 
 
 def _class_finder(rows: Rows, label2id: Classes) -> Callable[[str], int]:

@@ -94,7 +94,8 @@ def measure_health(model: nn.Module, batch: Mapping[str, Any]) -> Health:
 
     hooks = []
     for name, module in splat_modules(model):
-        index = next(int(part) for part in name.split(".") if part.isdigit())
+        site = getattr(model.get_submodule(name.partition(".splat")[0]), "splat_site", None)
+        index = site.layer if site else next(int(part) for part in name.split(".") if part.isdigit())
         hooks.append(module.register_forward_pre_hook(partial(record, index), with_kwargs=True))
     try:
         with evaluating(model):
@@ -103,14 +104,19 @@ def measure_health(model: nn.Module, batch: Mapping[str, Any]) -> Health:
         for hook in hooks:
             hook.remove()
 
-    def rank(states: Tensor) -> float:
-        mask = batch.get("attention_mask")
+    def rank(states: Tensor, mask: Tensor | None) -> float:
         return effective_rank(states.flatten(0, 1) if mask is None else states[mask.to(states.device).bool()])
 
+    stacks = [(output.get("hidden_states"), batch.get("attention_mask"))]
+    if "decoder_hidden_states" in output:  # the decoder's layers are numbered first
+        labels = batch.get("labels")
+        targets = labels != -100 if labels is not None and labels.ndim == 2 else None
+        stacks = [(output.decoder_hidden_states, targets), (output.encoder_hidden_states, batch.get("attention_mask"))]
+    outputs = [(states, mask) for stack, mask in stacks for states in stack[1:]]
     for index, measures in layers.items():
-        layers[index] = {"effective_rank": rank(output.hidden_states[index + 1]), **measures}
-    loss = output.get("loss")
-    return Health(rank(output.hidden_states[-1]), None if loss is None else loss.item(), layers, slots, kept)
+        layers[index] = {"effective_rank": rank(*outputs[index]), **measures}
+    loss, (states, mask) = output.get("loss"), stacks[0]
+    return Health(rank(states[-1], mask), None if loss is None else loss.item(), layers, slots, kept)
 
 
 def _perplexity(weights: Tensor) -> Tensor:

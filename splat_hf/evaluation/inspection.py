@@ -54,7 +54,8 @@ def inspect_model(
         model = load_model(transformers.AutoModel, name, device, slots=slots)
     finally:
         transformers.logging.set_verbosity(verbosity)
-    health = measure_health(model, {"input_ids": tokens[None].to(model.device)})
+    names = ("input_ids", "decoder_input_ids")[: 1 + config.is_encoder_decoder]
+    health = measure_health(model, dict.fromkeys(names, tokens[None].to(model.device)))
 
     kept = {}
     for layer, index in head or ():

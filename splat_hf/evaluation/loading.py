@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from ..export.hub import HUB_ID, is_local
 from ..modeling.hosts.families import position_limit
@@ -81,6 +81,17 @@ def checked_length(config: Any, length: int | None, default: int = 512) -> int:
 def check_vocabulary(config: Any, tokens: torch.Tensor) -> None:
     if tokens.max() >= config.get_text_config().vocab_size:
         raise ValueError("The tokenizer gives tokens beyond the model's vocabulary. Use the model's own.")
+
+
+def check_stacks(config: Any, task: str) -> None:
+    """Refuse a task that needs another shape of model. As a causal model, BART would load without its encoder."""
+    host = getattr(config, "backbone_config", None) or config
+    if task == "seq2seq" and not config.is_encoder_decoder:
+        raise ValueError("--task seq2seq needs an encoder-decoder. A decoder takes `prompt` and `completion` columns.")
+    if task == "seq2seq" and type(host) not in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        raise ValueError(f"--task seq2seq goes from text to text, which a {host.model_type} model does not.")
+    if task in ("causal_lm", "masked_lm", "perplexity", "position", "recall") and config.is_encoder_decoder:
+        raise ValueError(f"This model is an encoder-decoder, which {task} does not fit. Use --task seq2seq.")
 
 
 def is_encoder(config: Any) -> bool:

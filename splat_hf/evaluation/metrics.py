@@ -86,6 +86,30 @@ class Answers(evaluate.Metric):
         }
 
 
+class Texts(evaluate.Metric):
+    def _info(self) -> evaluate.MetricInfo:
+        return _info("Exact match, and ROUGE-L: the F1 of the longest common subsequence of words.", TEXT)
+
+    def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
+        def overlap(guess: str, truth: str) -> float:
+            first, second = (re.findall(r"\w+", text.casefold()) for text in (guess, truth))
+            common, words = np.zeros(len(second) + 1), np.array(second, dtype=object)
+            for word in first:  # common[j] is the length shared so far with the first j words of `second`
+                common[1:] = np.maximum.accumulate(np.maximum(common[1:], common[:-1] + (words == word)))
+            return 2 * common[-1] / len(first + second) if first or second else float(guess.split() == truth.split())
+
+        pairs = list(zip(predictions, references, strict=True))
+        return {
+            "exact_match": float(np.mean([guess.split() == truth.split() for guess, truth in pairs])),
+            "rouge_l": float(np.mean([overlap(*pair) for pair in pairs])),
+        }
+
+
+def text_metrics(written: list[str], targets: list[str], extra: Sequence[Any] = ()) -> dict[str, float]:
+    """Score what an encoder-decoder wrote, also with any `extra` `evaluate` modules."""
+    return compute([Texts(keep_in_memory=True), *extra], written, targets)
+
+
 def task_metrics(logits: np.ndarray, labels: np.ndarray, extra: Sequence[Any] = ()) -> dict[str, float]:
     """Score `logits` [rows, classes], where one class means regression, also with any `extra` `evaluate` modules."""
     regression = logits.shape[-1] == 1

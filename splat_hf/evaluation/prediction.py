@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import EvalPrediction
 
@@ -36,6 +37,22 @@ def predict(model: Any, batches: Iterable[Any], label_names: Sequence[str]) -> E
             tokens.extend(batch["input_ids"] if len(label_names) > 1 else ())
             logits.extend(head_logits(model(**batch.to(model.device)).to_tuple(), len(label_names)).float().cpu())
     return EvalPrediction(joined(logits), joined(labels), joined(tokens) if tokens else None)
+
+
+def predict_targets(model: Any, batches: Sequence[Any], length: int) -> tuple[Tensor, list[list[int]]]:
+    """An encoder-decoder's loss on each token of the targets, and what it writes for each row, with no sampling."""
+    # A model that never stops is given up on at twice the longest target.
+    most = min(2 * max(batch["labels"].shape[1] for batch in batches), length - 1)
+    losses, written = [], []
+    with evaluating(model):
+        for batch in batches:
+            inputs = {name: value.to(model.device) for name, value in batch.items()}
+            logits, scored = model(**inputs, use_cache=False).logits, inputs["labels"] != IGNORED
+            losses.append(cross_entropy(logits[scored].float(), inputs["labels"][scored], reduction="none").cpu())
+            source = {name: inputs[name] for name in ("input_ids", "attention_mask")}
+            options = {"max_length": most + 1, "max_new_tokens": None, "num_return_sequences": 1, "do_sample": False}
+            written += model.generate(**source, **options).tolist()
+    return torch.cat(losses), written
 
 
 def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..data.labelled import LABELLED_TASKS
 from ..data.rows import Rows
-from .loading import load_config
+from .loading import check_stacks, load_config
 from .plots import check_plot_path
 from .recall import MAX_KEYS
 
@@ -60,6 +60,8 @@ class Request:
         self.task = self.task or self._default_tasks()
         if len(set(self.task)) > 1 and LABELLED_TASKS.keys() & self.task:
             raise ValueError("Only perplexity, position and recall can be measured in one run.")
+        for config in self.configs.values():
+            check_stacks(config, self.task[0])
         for tasks, options in TASK_OPTIONS.items():
             for name in options:
                 if getattr(self, name) != getattr(Request, name) and not set(tasks) & set(self.task):
@@ -70,6 +72,8 @@ class Request:
         for name, task in LABELLED_TASKS.items():
             if any(saved.endswith(f"For{task.head}") for saved in config.architectures or []):
                 return ["regression" if name == "classification" and config.num_labels == 1 else name]
+        if config.is_encoder_decoder:
+            return ["seq2seq"]
         return ["perplexity", "recall"] if self.plot else ["perplexity"]
 
     def rows(self) -> Rows:

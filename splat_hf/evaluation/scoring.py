@@ -13,7 +13,7 @@ from ..data.labelled import LABELLED_TASKS, labelled_collator
 from ..data.tokens import batched, opening_tokens
 from .loading import check_vocabulary, checked_length, is_encoder, load_model, load_tokenizer
 from .perplexity import token_losses
-from .prediction import predict
+from .prediction import predict, predict_targets
 from .recall import needle_recall
 from .request import Request
 from .text import draw_tokens
@@ -105,7 +105,7 @@ def _recall(
 def _score_labels(request: Request) -> dict[str, Scores]:
     import evaluate  # it is slow to import, and only labelled tasks need it
 
-    from .metrics import prediction_scorer
+    from .metrics import prediction_scorer, text_metrics
 
     task, rows = request.task[0], request.rows()
     kind = LABELLED_TASKS[task]
@@ -118,14 +118,20 @@ def _score_labels(request: Request) -> dict[str, Scores]:
 
     def measure(role: str, name: str) -> Scores:
         config, tokenizer = request.configs[role], load_tokenizer(request.tokenizer or name)
-        if (config.num_labels == 1) != (task == "regression"):
+        if task != "seq2seq" and (config.num_labels == 1) != (task == "regression"):
             raise ValueError(f"{name} has {config.num_labels} output(s), which does not fit {task}.")
         length = checked_length(config, max(request.lengths, default=None))
         model = _load(getattr(transformers, f"AutoModelFor{kind.head}"), request, role)
         model.config.pad_token_id = tokenizer.pad_token_id
+        scores = {"rows": sum(1 for _ in rows)}
         classes = {label: index for index, label in config.id2label.items()} if kind.has_classes else None
         batches = batched(kind.examples(rows, tokenizer, length, classes), request.batch_size)
-        prediction = predict(model, map(labelled_collator(task, tokenizer), batches), kind.label_names)
-        return {"rows": sum(1 for _ in rows)} | prediction_scorer(rows, tokenizer, length, config, extra)(prediction)
+        collated = map(labelled_collator(task, tokenizer, model), batches)
+        if task == "seq2seq":
+            losses, written = predict_targets(model, list(collated), length)
+            guess, truth = tokenizer.batch_decode(written, skip_special_tokens=True), [row["label"] for row in rows]
+            return scores | {"target_perplexity": _perplexity(losses)} | text_metrics(guess, truth, extra)
+        prediction = predict(model, collated, kind.label_names)
+        return scores | prediction_scorer(rows, tokenizer, length, config, extra)(prediction)
 
     return {role: measure(role, name) for role, name in request.names.items()}

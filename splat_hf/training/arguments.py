@@ -81,6 +81,8 @@ class Recipe:
             raise ValueError("--config needs --tokenizer.")
         if self.config is not None and self.tune != "full":
             raise ValueError(f"--tune {self.tune} would leave the random weights of --config untrained. Use --model.")
+        if self.config is not None and self.task == "seq2seq":
+            raise ValueError("--config builds no encoder-decoder, which --task seq2seq needs. Convert one for --model.")
         if not self.data:
             raise ValueError("Give --data: a file, a folder or a Hub dataset.")
         self.lora_targets = " ".join(self.lora_targets).replace(",", " ").split()
@@ -105,6 +107,11 @@ class Recipe:
     def labelled(self) -> str | None:
         """The kind of label that the task reads."""
         return LABELLED_TASKS[self.task].labelled if self.task in LABELLED_TASKS else None
+
+    @property
+    def has_classifier(self) -> bool:
+        """Whether the task has a small head of its own, in place of one over the vocabulary."""
+        return self.labelled not in (None, "target")
 
 
 class OneDeviceArguments(TrainingArguments):

@@ -78,13 +78,15 @@ def build_dataset(examples: Callable[..., Iterator[Example]], *arguments: Any, s
         raise cause from None
 
 
-def build_collator(task: str, tokenizer: Any, mlm_probability: float = 0.15) -> Callable[[list[Example]], Any]:
+def build_collator(
+    task: str, tokenizer: Any, mlm_probability: float = 0.15, model: Any = None
+) -> Callable[[list[Example]], Any]:
     """The function that makes a batch of this task's examples."""
     if task == "causal_lm":
         return default_data_collator
     if task == "masked_lm":
         return _MaskingCollator(tokenizer, mlm_probability=mlm_probability)
-    return labelled_collator(task, tokenizer)
+    return labelled_collator(task, tokenizer, model)
 
 
 class _MaskingCollator(DataCollatorForLanguageModeling):

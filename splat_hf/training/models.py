@@ -10,7 +10,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from ..configuration.config import SplatConfig
 from ..data.labelled import LABELLED_TASKS
 from ..evaluation.health import splat_modules
-from ..evaluation.loading import is_encoder, load_config
+from ..evaluation.loading import check_stacks, is_encoder, load_config
 from .arguments import Recipe, read_mapping
 from .lora import lora_config
 
@@ -27,13 +27,14 @@ def build_config(recipe: Recipe, tokenizer: Any, classes: list[str] | None) -> A
         given = {key: float(v) if re.fullmatch(r"\d+e-?\d+", str(v)) else v for key, v in given.items()}
         tokens = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("pad", "bos", "eos")}
         config = SplatConfig(**{"vocab_size": len(tokenizer), "is_causal": recipe.task == "causal_lm"} | tokens | given)
+    check_stacks(config, recipe.task)
     if len(tokenizer) > (embedded := config.get_text_config().vocab_size):
         raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, but the model embeds only {embedded}.")
     if recipe.task == "causal_lm" and is_encoder(config):
         raise ValueError("This model reads in both directions, so it would see its targets. Use --task masked_lm.")
-    if recipe.labelled:
+    if recipe.has_classifier:
         config.pad_token_id = tokenizer.pad_token_id  # a decoder classifies from the last token that is not this one
-        config.problem_type = {"class": "single_label_classification", "number": "regression"}.get(recipe.labelled)
+        config.problem_type = {"class": "single_label_classification", "number": "regression"}.get(str(recipe.labelled))
         outputs = ["start", "end"] if recipe.labelled == "answers" else ["score"]
         names = _with_known_order(classes, config) if classes else outputs
         config.id2label = dict(enumerate(names))
@@ -77,14 +78,14 @@ def build_model(recipe: Recipe, config: Any, weights: str | None = None) -> Any:
         report = _load(auto, recipe.model, config, recipe)[1]
     new = _new_weights(report)
     for name, weight in model.named_parameters():
-        weight.requires_grad_(name in new or (bool(recipe.labelled) and _in_head(model, name)))
+        weight.requires_grad_(name in new or (recipe.has_classifier and _in_head(model, name)))
     for _, layer in splat_modules(model):
         layer.requires_grad_(True)
     return model
 
 
 def _load(auto: Any, source: str | None, config: Any, recipe: Recipe) -> tuple[Any, dict[str, Any]]:
-    resized = bool(recipe.labelled)  # the head may have had other classes
+    resized = recipe.has_classifier  # the head may have had other classes
     model, report = auto.from_pretrained(
         source, config=config, dtype=recipe.dtype, ignore_mismatched_sizes=resized, output_loading_info=True
     )
@@ -112,7 +113,7 @@ def _with_lora(model: Any, recipe: Recipe, new: set[str]) -> Any:
     from peft import get_peft_model
 
     # New weights, a classifier and the attached splat parameters are small, and learn in full.
-    heads = {name for name, _ in model.named_parameters() if recipe.labelled and _in_head(model, name)}
+    heads = {name for name, _ in model.named_parameters() if recipe.has_classifier and _in_head(model, name)}
     in_full = {name.rpartition(".")[0] for name in new | heads} - {""}
     in_full |= {"splat" for name, _ in splat_modules(model) if name.endswith(".splat")}
     settings = lora_config(
@@ -121,6 +122,6 @@ def _with_lora(model: Any, recipe: Recipe, new: set[str]) -> Any:
         r=recipe.lora_rank,
         lora_alpha=recipe.lora_alpha,
         modules_to_save=sorted(in_full) or None,
-        task_type="CAUSAL_LM" if recipe.task == "causal_lm" else None,
+        task_type={"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(recipe.task),
     )
     return get_peft_model(model, settings)

@@ -56,7 +56,7 @@ def train(argv: Sequence[str]) -> dict[str, float]:
     if trainer.eval_dataset is not None:
         scores = trainer.evaluate()
         results |= {key: value for key, value in scores.items() if not key.endswith(("runtime", "second", "epoch"))}
-        if recipe.task == "causal_lm" and not args.label_smoothing_factor:
+        if recipe.task in ("causal_lm", "seq2seq") and not args.label_smoothing_factor:
             results["eval_perplexity"] = math.exp(min(results["eval_loss"], 700))
     if args.should_save:
         _publish(trainer, model, recipe, chosen, results, hub, repo_id)
@@ -76,7 +76,6 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
     tokenizer = load_tokenizer(str(recipe.tokenizer or recipe.model))
     task = LABELLED_TASKS.get(recipe.task)
     config = build_config(recipe, tokenizer, class_names(rows) if task and task.has_classes else None)
-    collator = build_collator(recipe.task, tokenizer, recipe.mlm_probability)
 
     length = checked_length(config, recipe.max_length)
     settings: tuple[Any, ...] = (tokenizer, length)
@@ -92,13 +91,14 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
 
     set_seed(args.seed)
     model = build_model(recipe, config, checkpoint)
+    collator = build_collator(recipe.task, tokenizer, recipe.mlm_probability, model)
     args.dataloader_pin_memory = args.dataloader_pin_memory and args.device.type != "cpu"
     args.label_names = list(task.label_names) if task else ["labels"]
     args.remove_unused_columns = False  # a wrapper's signature may not list position_ids, which mark the documents
-    args.prediction_loss_only = args.prediction_loss_only or not recipe.labelled
+    args.prediction_loss_only = args.prediction_loss_only or not recipe.has_classifier
     args.accelerator_config.dispatch_batches = False  # batches of different lengths cannot be joined and split again
     compute_metrics = None
-    if task and held_out:
+    if task and held_out and recipe.has_classifier:
         from ..evaluation.metrics import prediction_scorer  # `evaluate` is slow to import
 
         compute_metrics = prediction_scorer(held_out, tokenizer, length, config)
