@@ -18,13 +18,13 @@ from .native.placement import give_ledger
 CACHE_VERSION, MOST_TOKENS = 1, 2**28
 _SAVED_LAYERS = re.compile(r"(SplatCache|Dynamic|Static)(SlidingWindow)?Layer(WithLedger)?")
 # What a cache depends on besides the weights, and a user can change when loading them.
-_SETTINGS = ("window", "sinks", "slots", "slot_shares", "max_distance", "splat_layers", "sliding_window")
-_SETTINGS += ("rope_parameters", "rope_theta", "address_temperature", "write_rule", "num_attention_heads")
+_SETTINGS = ["window", "sinks", "slots", "slot_shares", "max_distance", "splat_layers", "sliding_window"]
+_SETTINGS += ["rope_parameters", "rope_theta", "address_temperature", "write_rule", "num_attention_heads"]
 
 
 def save_cache(model: Any, cache: Cache, path: str | Path) -> None:
     """Write what `generate` or `forward` returned as its cache. A failed write leaves an older file as it was."""
-    header, tensors = _identity(model) | {"version": CACHE_VERSION, "seen": []}, {}
+    header, tensors = dict[str, Any](_identity(model), version=CACHE_VERSION, seen=[]), dict[str, torch.Tensor]()
     for index, layer in enumerate(getattr(cache, "layers", [cache])):
         if not _SAVED_LAYERS.fullmatch(kind := type(layer).__name__):
             raise ValueError(f"Only a dynamic or a static cache can be saved, and this holds a {kind}.")
@@ -89,5 +89,5 @@ def _identity(model: Any) -> dict[str, Any]:
 
 
 def _seal(header: str, tensors: dict[str, torch.Tensor]) -> str:
-    parts = [(key, x.dtype, *x.shape, zlib.crc32(x.flatten().view(torch.uint8).numpy())) for key, x in tensors.items()]
+    parts = [(n, x.dtype, *x.shape, zlib.crc32(x.flatten().view(torch.uint8).numpy().data)) for n, x in tensors.items()]
     return str(zlib.crc32(f"{header}{sorted(parts)}".encode()))
