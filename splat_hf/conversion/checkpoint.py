@@ -81,7 +81,7 @@ def convert_checkpoint(
             results = report.finish(model)
             shutil.rmtree(workspace.staging, ignore_errors=True)
             model.save_pretrained(workspace.staging)
-            save_companions(source, revision, workspace.staging, recipe.max_length)
+            save_companions(source, revision, config, workspace.staging, recipe.max_length)
             save_report(results, workspace.staging, model, source, settings)
         workspace.publish(results)
     return results

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -85,13 +86,17 @@ def load_preprocessor(source: str, revision: str | None, config: PreTrainedConfi
         raise ValueError(f"No {name} is stored with the model {source!r}. Save one beside it.") from error
 
 
-def save_companions(source: str, revision: str | None, target: Path, max_length: int | None) -> None:
+def save_companions(
+    source: str, revision: str | None, config: PreTrainedConfig, target: Path, max_length: int | None
+) -> None:
     """Keep the tokenizer, the processor and the modules of a sentence-transformers model, where there are any."""
     tokenizer = None
     with suppress(ValueError):
         tokenizer = load_tokenizer(source, padding=False, revision=revision)
     if tokenizer is not None:
         tokenizer.model_max_length = max_length or tokenizer.model_max_length
+        if tokenizer.chat_template:
+            tokenizer.response_template = _response_template(tokenizer, config)
         tokenizer.save_pretrained(target)
     for name in (f"{stem}.json" for stem in PROCESSOR_FILES):
         if file := cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False):
@@ -101,6 +106,14 @@ def save_companions(source: str, revision: str | None, target: Path, max_length:
         settings = json.loads(file.read_bytes())
         if "max_seq_length" in settings:  # without it, the tokenizer's length holds
             file.write_text(json.dumps(settings | {"max_seq_length": max_length}, indent=2), encoding="utf-8")
+
+
+def _response_template(tokenizer: Any, config: PreTrainedConfig) -> dict[str, Any] | None:
+    """How `transformers serve` finds tool calls and reasoning in a reply. It goes by `model_type`, which changes."""
+    from transformers.cli.serving.utils import get_response_template
+
+    # Transformers 5.17 takes a model here, and later versions its config.
+    return get_response_template(tokenizer, SimpleNamespace(model_type=config.model_type, config=config))
 
 
 def input_versions(source: str, revision: str | None, data: Sequence[str], output: Path) -> dict[str, str | None]:

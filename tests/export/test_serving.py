@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 from tiny import tiny_converted, tiny_host, tiny_tokenizer
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from workflow import flags, run, sentences
 
 from splat_hf.cli import main
@@ -19,8 +19,8 @@ from splat_hf.cli import main
 openai = pytest.importorskip("openai")
 
 TEMPLATE = (
-    "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}<eos>{% endfor %}"
-    "{{ 'assistant: ' if add_generation_prompt }}"
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<eos>{% endfor %}"
+    "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
 )
 CHAT = [{"role": "user", "content": "Tell me about the lighthouse."}]
 SERVE = "from transformers.cli.transformers import app; app()"  # its `main` would first ask PyPI for a newer version
@@ -58,7 +58,7 @@ def serving(name, folder):
 def test_a_model_converted_and_tuned_on_chats_is_served_with_the_replies_of_generate(tmp_path, monkeypatch):
     from transformers.cli.chat import Chat
 
-    teacher, tokenizer, chats = tiny_host(), tiny_tokenizer(), tmp_path / "chats.jsonl"
+    teacher, tokenizer, chats = tiny_host("qwen3"), tiny_tokenizer(), tmp_path / "chats.jsonl"
     tokenizer.chat_template = TEMPLATE
     teacher.lm_head.weight.data[94:] = 0  # printable ASCII alone, so that no character is split between tokens
     for part in (teacher, tokenizer):
@@ -73,6 +73,8 @@ def test_a_model_converted_and_tuned_on_chats_is_served_with_the_replies_of_gene
     expected = reply(model, tokenizer)
     teacher.load_state_dict(model.state_dict(), strict=False)
     assert len(expected) == 12 and expected != reply(teacher, tokenizer)  # a server that ran the host would show
+    # The server has its own way to find a Qwen's tool calls, which it would not use for a Splat model.
+    assert "tool_calls" in AutoTokenizer.from_pretrained(tmp_path / "out").response_template["fields"]
 
     with serving("out", tmp_path) as address:
         client = openai.OpenAI(base_url=address, api_key="none", max_retries=5)
