@@ -12,9 +12,11 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from ..configuration.stacks import is_decoder
 from ..modeling.hosts.families import input_kind, position_limit
 
 Batch = dict[str, Tensor]
+CHUNK = 256  # an encoder's chunks after the first: few were tuned on longer inputs, whatever their tables hold
 
 
 def check_extension(host: PreTrainedConfig, max_length: int) -> None:
@@ -40,7 +42,8 @@ def extend_positions(host: Any, max_length: int) -> None:
     with init_empty_weights(include_buffers=False):
         longer = type(host)(config)
     # A chunk's first and last places belong to its special tokens.
-    repeated = 1 + (torch.arange(limit, max_length) - 1) % (limit - 2)
+    chunk = limit if is_decoder(host.config) else min(limit, CHUNK)
+    repeated = 1 + (torch.arange(limit, max_length) - (limit - 1)) % (chunk - 2)
     for name, module in host.named_modules():
         new = longer.get_submodule(name)
         for key, table in module.named_parameters(recurse=False):
@@ -57,8 +60,8 @@ def extend_positions(host: Any, max_length: int) -> None:
             if buffer.shape != getattr(new, key).shape:
                 setattr(module, key, getattr(new, key).to(buffer))
     host.config.max_position_embeddings = rows
-    for stack in getattr(host.config, "splat_stacks", [])[-1:]:
-        stack["limit"] = max_length
+    for stack in getattr(host.config, "splat_stacks", []):
+        stack["limit"] = max_length if stack["limit"] == limit else stack["limit"]
 
 
 def in_chunks(read: Callable[[Batch], Tensor], batch: Batch, limit: int | None) -> Tensor:
@@ -69,7 +72,8 @@ def in_chunks(read: Callable[[Batch], Tensor], batch: Batch, limit: int | None) 
     if limit is None or batch["input_ids"].shape[1] <= limit:
         return read(batch)
     ids = batch["input_ids"]
-    chunks = (torch.cat([ids[:, :1], part, ids[:, -1:]], dim=1) for part in ids[:, 1:-1].split(limit - 2, dim=1))
+    parts = ids[:, 1 : limit - 1], *ids[:, limit - 1 : -1].split(min(limit, CHUNK) - 2, dim=1)
+    chunks = (torch.cat([ids[:, :1], part, ids[:, -1:]], dim=1) for part in parts)
     first = read({"input_ids": next(chunks)})
     if first.ndim == 3:  # a language model: each later token gets at least half the context that it could have
         step, starts = limit // 2, range(limit - 1, ids.shape[1], limit // 2)

@@ -1,0 +1,107 @@
+"""Converting, with data, the hosts that are no plain decoder or text encoder; and refusing those that do not fit."""
+
+import json
+
+import numpy
+import pytest
+import soundfile
+import torch
+import transformers
+from PIL import Image
+from tiny import IMAGE, tiny_host, tiny_tokenizer, tokens
+from transformers import AutoConfig
+
+from splat_hf import convert
+from splat_hf.cli import main
+
+SIZES = {"window": 4, "num_anchors": 8}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    (root / "text.txt").write_text("".join(bytes(row).decode() + "\n" for row in (tokens(300, 19) % 16 + 97).tolist()))
+    for kind in ("images", "audio"):
+        (root / kind).mkdir()
+    for index in range(12):
+        Image.fromarray(tokens(24, 24, 3, seed=index).byte().numpy()).save(root / "images" / f"{index}.png")
+        samples = numpy.random.default_rng(index).uniform(-0.5, 0.5, 2000 + 100 * index)
+        soundfile.write(root / "audio" / f"{index}.wav", samples, 16_000)
+    return root
+
+
+def preprocessor(family):
+    if family == "whisper":
+        return transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
+    if family == "wav2vec2":
+        return transformers.Wav2Vec2FeatureExtractor()
+    return transformers.ViTImageProcessor(size={"height": 24, "width": 24}) if family == "clip" else tiny_tokenizer()
+
+
+def converted(data, folder, family, head, source, *options):
+    """The command's model and its report's rows."""
+    auto = getattr(transformers, f"AutoModel{head}")
+    tiny_host(family, auto).save_pretrained(folder / "source")
+    preprocessor(family).save_pretrained(folder / "source")
+    (folder / "source" / "processor_config.json").write_text('{"marker": 1}')
+    sizes = ["--window", "4", "--num-anchors", "8", "--tokens", "1536", *options]
+    main(["convert", str(folder / "source"), str(folder / "out"), "--data", str(data / source), *sizes])
+    return auto.from_pretrained(folder / "out"), json.loads((folder / "out" / "conversion.json").read_text())["rows"]
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "source"),
+    [
+        ("t5", "ForSeq2SeqLM", "text.txt"),
+        ("whisper", "ForSpeechSeq2Seq", "audio"),
+        ("wav2vec2", "ForCTC", "audio"),
+        ("clip", "", "images"),
+    ],
+)
+def test_an_encoder_of_any_input_ends_closer_to_its_teacher_than_a_plain_window(data, tmp_path, family, head, source):
+    options = ["--length", "48"] * (source == "text.txt") + ["--slots", "4"] * ("Seq" in head)
+    model, rows = converted(data, tmp_path, family, head, source, "--train", "splat", *options)
+    ours, window = (next(iter(rows[name]["token_cosine"].values())) for name in ("converted", "plain window"))
+    assert window < ours < 1
+    assert ("answer_perplexity" in rows["converted"]) == ("Seq" in head)
+    maps = [weight for name, weight in model.named_parameters() if name.endswith("value_map")]
+    assert len(maps) == len(model.config.splat_layers) and all(weight.any() for weight in maps)
+    assert (tmp_path / "out" / ("tokenizer.json" if family == "t5" else "preprocessor_config.json")).exists()
+
+
+def test_a_wrapper_is_calibrated_on_text_and_keeps_its_towers_and_processor(data, tmp_path):
+    model, rows = converted(data, tmp_path, "gemma3", "ForImageTextToText", "text.txt", "--length=48", "--slots=4")
+    weights, host = model.state_dict(), tiny_host("gemma3", transformers.AutoModelForImageTextToText)
+    assert all(torch.equal(weights[name], weight) for name, weight in host.state_dict().items())
+    assert rows["converted"]["cache_bytes"] < rows["teacher"]["cache_bytes"]
+    assert json.loads((tmp_path / "out" / "processor_config.json").read_text()) == {"marker": 1}
+    assert "AutoModelForImageTextToText" in (tmp_path / "out" / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "auto"),
+    [("gpt_oss", "CausalLM"), ("glm4", "CausalLM"), ("qwen2_5_vl", "ImageTextToText"), ("bart", "Seq2SeqLM")],
+)
+def test_calibration_brings_an_irregular_decoder_closer_to_its_teacher(data, family, auto):
+    host, tokenizer = tiny_host(family, getattr(transformers, f"AutoModelFor{auto}")), tiny_tokenizer()
+    training = {"data": data / "text.txt", "tokenizer": tokenizer, "tokens": 1536, "length": 64}
+    models = convert(host, **SIZES, slots=4, **training), convert(host, **SIZES, slots=4)
+    ids = tokenizer((data / "text.txt").read_text()[:64], return_tensors="pt").input_ids % IMAGE
+    with torch.no_grad():
+        trained, untrained = ((model(ids).logits - host(ids).logits).norm() for model in models)
+    assert trained < 0.95 * untrained
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [
+        ("deepseek_v3", "latent attention"),
+        ("mamba", "attention interface"),
+        ("deberta-v2", "attention interface"),
+        ("resnet", "attention interface"),
+    ],
+)
+def test_a_host_that_does_not_fit_is_refused_from_its_config_with_what_would_work(family, reason, tmp_path):
+    AutoConfig.for_model(family, num_hidden_layers=4).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"^{family} cannot be converted: .*{reason}.* would work"):
+        convert(tmp_path)
