@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from ..configuration.stacks import is_decoder
 from ..evaluation.perplexity import token_losses
 from ..evaluation.recall import needle_recall
+from ..modeling.attached.diagnosis import diagnose
 from ..modeling.cache import cache_bytes, carried_cache
 from .answers import answer_length, answered
 from .calibration import Batch, Calibration
@@ -68,7 +69,8 @@ class Report:
 
             def sharing(module: Any) -> Any:
                 def run(*inputs: Any) -> Tensor:
-                    shares[module.splat_site.layer] = module.splat.diagnose(*inputs)["share"].mean().nan_to_num().item()
+                    share = diagnose(module.splat, *inputs)["share"]
+                    shares[module.splat_site.layer] = share.mean().nan_to_num().item()
                     return module.splat(*inputs)
 
                 return run

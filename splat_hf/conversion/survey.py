@@ -20,9 +20,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache, Dyna
 from ..configuration.attached import convertible_layers, host_reach
 from ..configuration.stacks import Stack, stacks_of
 from ..modeling.cache import carried_cache
-from ..modeling.hosts.attention import lazy_mask
 from ..modeling.hosts.families import FAMILIES, position_limit
 from ..modeling.hosts.irregular import in_halves
+from ..modeling.hosts.mask import LazyMask
 from ..modeling.hosts.model import head_width
 from ..modeling.hosts.sites import Site, attention_modules, find_sites, recorded_attention
 from ..ops.rotary import turn
@@ -151,7 +151,7 @@ def _record(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
 
 
 AttentionInterface.register(WATCHING, _record)
-AttentionMaskInterface.register(WATCHING, lazy_mask)
+AttentionMaskInterface.register(WATCHING, LazyMask)
 
 
 def _watch(host: Any, inputs: dict[str, Tensor]) -> dict[str, _Call]:

@@ -15,6 +15,7 @@ from accelerate.utils import broadcast
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from ..modeling.attached.diagnosis import exact_read
 from ..modeling.attached.layer import AttachedAttention, HostCall, Reads
 from .calibration import Batch
 from .scoring import ScorerFit
@@ -121,7 +122,7 @@ class LayerFit:
         store = layer.store
         most = (key.shape[2] - store.window - store.sinks) // 2
         slots = [min(round(slots * BUDGETS[index % len(BUDGETS)]), most) for slots in store.slots]
-        tokens, exact, state = layer.whole(query, key, value, call, dataclasses.replace(store, slots=slots))
+        tokens, exact, state = exact_read(layer, query, key, value, call, dataclasses.replace(store, slots=slots))
         memory = state["memory"]
         return lambda: layer.reads(tokens, exact, {"memory": memory}, call)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from ..modeling.attached.diagnosis import diagnose
 from .perplexity import evaluating
 
 MERGED_COSINE = 0.99
@@ -80,7 +81,7 @@ def measure_health(model: nn.Module, batch: Mapping[str, Any]) -> Health:
     slots, kept = dict[int, list[int]](), dict[int, Tensor]()
 
     def record(index: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        seen = module.diagnose(*args, **kwargs)
+        seen = getattr(type(module), "diagnose", diagnose)(module, *args, **kwargs)  # a native block has its own
         layers[index] = {"merged_anchors": merged_anchors(seen["anchors"])}
         if "kept" in seen:
             slots[index], kept[index] = list(module.slots), seen["kept"].cpu()

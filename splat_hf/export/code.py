@@ -104,6 +104,7 @@ class _Module:
                 trimmed.names = [alias for alias in node.names if _bound_name(alias) in self.kept]
                 text += gap + (f"{ast.unparse(trimmed)}\n" if trimmed.names else "")
         text = re.sub(r"\n{3,}(?=from |import )", "\n\n", re.sub(r"\n{4,}", "\n\n\n", text))
+        text = re.sub(r"\n{3}(?= )", "\n\n", text)
         return re.sub(
             r"^( *from )(\.+)([\w.]+)(?= import )",
             lambda match: f"{match[1]}.{_flat_name(self._imported(len(match[2]), match[3]))}",

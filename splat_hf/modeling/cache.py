@@ -47,7 +47,8 @@ class SplatCacheLayer(CacheLayerMixin):
         self.history: list[tuple[State | None, Run, int]] = []
         # What a layer has worked out for its next steps, and how many of them are left. It can always do so again.
         self.plan: State = {}
-        self.planned = 0
+        self.planned = self.planned_with = 0  # and the version of the weights that it used
+        self.given_step: Any = None  # see `compiled`
         self.is_initialized = False
 
     def advance(self, run: Run, length: int, replay: Run | None = None) -> Tensor:
@@ -57,13 +58,13 @@ class SplatCacheLayer(CacheLayerMixin):
             self.history.append((before, replay or run, length))
         elif self.history:
             self.history.clear()
-        output, state = run(self._writable_state(), length)
+        output, state = run(self.writable_state(), length)
         self._store(state, length)
         return output
 
-    def _writable_state(self) -> State | None:
+    def writable_state(self) -> State | None:
         """The state, copied if autograd or an earlier `inference_mode` forbids changing it in place."""
-        if self.state is None or self.planned or torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        if self.state is None or torch.compiler.is_compiling() or self.planned or torch.is_inference_mode_enabled():
             return self.state
         if any(tensor.is_inference() or tensor.grad_fn is not None for tensor in self.state.values()):
             self.state = {name: tensor.clone() for name, tensor in self.state.items()}
@@ -117,8 +118,7 @@ class SplatCacheLayer(CacheLayerMixin):
     def batch_select_indices(self, indices: Tensor) -> None:
         self._map_state(lambda tensor: tensor[torch.as_tensor(indices, device=tensor.device)])
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
+    reorder_cache = batch_select_indices
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._map_state(lambda tensor: tensor.repeat_interleave(repeats, dim=0))
@@ -136,8 +136,7 @@ class SplatCacheLayer(CacheLayerMixin):
     def offload(self) -> None:
         """The state is small, so it stays on its device."""
 
-    def prefetch(self) -> None:
-        """Nothing was offloaded."""
+    prefetch = offload
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError("This cache was filled by a splat layer, and a softmax layer cannot continue it.")

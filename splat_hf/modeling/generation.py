@@ -3,11 +3,12 @@
 import copy
 from typing import Any
 
-from transformers.cache_utils import Cache
+from transformers import Cache, CompileConfig
 
 from .cache import carried_cache, state_layer
+from .compiled import with_compiled_step
 
-CPU_PIECE, DEVICE_PIECE = 2048, 16384  # tokens of a prompt
+CPU_PIECE, DEVICE_PIECE = 1536, 16384  # tokens of a prompt
 
 
 class SplatGenerationMixin:
@@ -24,6 +25,27 @@ class SplatGenerationMixin:
                 for index in self.config.cached_layers:
                     layer = state_layer(cache, index)
                     layer.record_past = bool(generation_config.is_assistant)
+
+    def compile_decoding(self: Any, **options: Any) -> None:
+        """Compile the decode step on its first use. `options` are the fields of Transformers' `CompileConfig`."""
+        config = CompileConfig(**options)
+        host = self.config.backbone_config  # only: converted
+        alone = host is not None and not host.is_encoder_decoder and host.get_text_config() is host  # only: converted
+        if alone and len(self.config.splat_layers) == host.num_hidden_layers:  # only: converted
+            self._compiled_call_impl = with_compiled_step(self, config.to_dict())
+            return
+        config._compile_all_devices = True  # a layer that keeps keys needs Transformers' static cache
+        self.generation_config.update(cache_implementation="static", compile_config=config)
+
+    def get_compiled_call(self: Any, compile_config: Any) -> Any:
+        """The call that allocates a static cache's states runs eagerly, or they would belong to a CUDA graph."""
+        compiled = super().get_compiled_call(compile_config)  # type: ignore[misc]
+
+        def call(**inputs: Any) -> Any:
+            layers = (state_layer(x, i) for x in carried_cache(inputs).values() for i in self.config.cached_layers)
+            return (compiled if all(layer.state for layer in layers) else self)(**inputs)
+
+        return call
 
     def _prefill(  # only: converted
         self, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any

@@ -10,8 +10,10 @@ demand, with the same name and these bases:
 """
 
 import functools
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
+import torch
 import transformers
 from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
@@ -19,6 +21,7 @@ from transformers.utils import ModelOutput
 from ..configuration.config import AUTO_CLASSES, SplatConfig
 from .generation import SplatGenerationMixin
 from .hosts.model import AttachedModelMixin, checking_length
+from .matmul import wide_matmuls
 from .native.heads import NATIVE_CLASSES
 from .saving import SavingMixin
 
@@ -38,6 +41,10 @@ class SplatPreTrainedModel(SavingMixin, PreTrainedModel):
         config.check()
         super().__init__(config, *args, **kwargs)
         self._share_host_renames()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if torch.compiler.is_compiling() else wide_matmuls(self):
+            return super().__call__(*args, **kwargs)
 
     @classmethod
     def resolve(cls, config: SplatConfig) -> Any:

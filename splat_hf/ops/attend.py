@@ -34,7 +34,7 @@ def capped(scores: Tensor, softmax: Softmax) -> Tensor:
 def scores_of(query: Tensor, key: Tensor, softmax: Softmax) -> Tensor:
     """In fp32 or better: some hosts' products exceed fp16, and lose all their meaning in bf16."""
     with no_autocast(query):
-        return capped((query.to(state_dtype(query)) * softmax.scaling) @ key.to(state_dtype(query)).mT, softmax)
+        return capped(query.to(state_dtype(query)) * softmax.scaling @ key.to(state_dtype(query)).mT, softmax)
 
 
 def hiding(visible: Tensor, query: Tensor) -> Tensor:
@@ -70,25 +70,22 @@ class _Fused(torch.autograd.Function):
         size = wide.abs().amax(dim=-1, keepdim=True).clamp_min(1e-37)
         shifted = output - grad_total / size * (wide / size) / (wide / size).square().sum(-1, True).clamp_min(1)
         tensors = (x.to(log_total.dtype) for x in (wide, query, key, value, shifted, log_total[..., 0]))
-        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *tensors, 0.0, False, attn_mask=bias, scale=ctx.scale
-        )
-        return *grads, None, None
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return *kernel(*tensors, 0.0, False, attn_mask=bias, scale=ctx.scale), None, None
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Read:
-    output, log_total = torch._scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, attn_mask=bias, scale=scale
-    )
-    return output, log_total.unsqueeze(-1)
+    read = torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias, scale=scale)
+    return read[0], read[1].unsqueeze(-1)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, softmax: Softmax) -> Read:
     """Queries [B, G, C, D] on keys and values [B, G, M, D], with a bias [B, G, C, M] in `state_dtype` on the scores."""
-    if not is_free_to_read(query) or softmax.softcap is not None or softmax.dropout or bias.requires_grad:
+    inferring = query.is_cpu and not torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    fused = inferring if torch.compiler.is_compiling() else is_free_to_read(query)
+    if not fused or softmax.softcap is not None or softmax.dropout or bias.requires_grad:
         return plain_attend(query, key, value, bias, softmax)
-    if key.shape[1] < query.shape[1]:
-        key, value = (x.expand(-1, query.shape[1], -1, -1) for x in (key, value))
+    key, value = (x if x.shape[1] == query.shape[1] else x.expand(-1, query.shape[1], -1, -1) for x in (key, value))
     return (_Fused.apply if torch.is_grad_enabled() else _fused)(query, key, value, bias, softmax.scaling)
 
 

@@ -39,13 +39,15 @@ class Layout:
         live: bool [B, T], or None if no token is padding.
         positions: [B or 1, T]. A document starts at position 0, and wherever positions fail to rise.
         gaps_split: a document also starts where they skip ahead.
+        may_wait: whether to wait for the device, to learn that nothing is padding or starts a document.
     """
 
     def __init__(
-        self, length: int, live: Tensor | None = None, positions: Tensor | None = None, gaps_split: bool = False
+        self, length: int, live: Any = None, positions: Any = None, gaps_split: bool = False, may_wait: bool = False
     ) -> None:
         self.length, self.arguments, self.gaps_split = length, (live, positions), gaps_split
-        self.live = live = None if live is not None and is_free_to_read(live) and live.all() else live
+        self.readable = is_readable if may_wait else is_free_to_read
+        self.live = live = None if live is not None and self.readable(live) and live.all() else live
         self.order = self.places = self.starts = None
         self.shared: dict[Any, Any] = {}
         if live is not None and length > 1:
@@ -56,13 +58,13 @@ class Layout:
             rise = self.positions.diff(dim=1, prepend=self.positions[:, :1] - 1)
             starts = (self.positions == 0) | (rise != 1 if gaps_split else rise < 1)
             starts = starts if self.compact_live is None else starts & self.compact_live
-            self.starts = None if is_free_to_read(starts) and not starts.any() else starts
+            self.starts = None if self.readable(starts) and not starts.any() else starts
 
     @property
     def is_one_document(self) -> bool:
         """Whether it is known that no document starts after a row's first token."""
         starts = self.starts
-        return starts is None or (is_free_to_read(starts) and self.once("one", lambda: not starts[:, 1:].any()))
+        return starts is None or (self.readable(starts) and self.once("one", lambda: not starts[:, 1:].any()))
 
     def part(self, rows: Any = slice(None), tokens: slice = slice(None)) -> "Layout":
         """The layout of some rows, or of the first few tokens."""

@@ -7,12 +7,14 @@ queries, and a prompt computes what a run of steps does.
 Shapes: B rows, G query heads, T queries, L entries, D width.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import embedding, pad
 
 from .attend import Read, Softmax, attend_between
-from .layout import inverse, is_free_to_read, places_of, take
+from .layout import inverse, is_free_to_read, is_readable, places_of, take
 
 NEVER = 2**30  # a query beyond any call
 HIGHEST = 2**29  # of levels
@@ -49,9 +51,8 @@ def evictions(standing: Tensor, arrival: Tensor, length: int, block: int = 64) -
     order, arrival = pad(order, (0, block)), pad(arrival, (0, block), value=NEVER)
     leaving = _waits(arrival, (starts + block).clamp_max(length) - 1).argsort(stable=True)[:, : len(starts) * block]
     order, arrival = (x.gather(1, leaving).unflatten(1, (-1, block)) for x in (order, arrival))
-    return order.gather(2, _waits(arrival - starts.unsqueeze(1), now[:block]).argsort(stable=True)).flatten(1)[
-        :, :length
-    ]
+    turns = _waits(arrival - starts.unsqueeze(1), now[:block]).argsort(stable=True)
+    return order.gather(2, turns).flatten(1)[:, :length]
 
 
 def _waits(arrival: Tensor, queries: Tensor) -> Tensor:
@@ -63,30 +64,21 @@ def _waits(arrival: Tensor, queries: Tensor) -> Tensor:
 
 
 def read_entries(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sight: Tensor,
-    most: int,
-    table: Tensor | None,
-    *,
-    block: int,
-    softmax: Softmax,
+    query: Tensor, key: Tensor, value: Tensor, sight: Tensor, most: int, table: Any, block: int, softmax: Softmax
 ) -> Read:
     """Queries [B, G, T, D] on the entries [B, L, D] that they see, as [B, T, G, ·]. Each block gathers what it needs.
 
     Args:
         sight: [B, L, 2], the first query that sees each entry, and the first that no longer does.
         most: a bound on the entries that one query sees.
+        table: see `by_distance`.
     """
     batch, _, length, _ = query.shape
     if torch.compiler.is_exporting():
         read = attend_between(query, key.unsqueeze(1), value.unsqueeze(1), sight, softmax, table)
         return read[0].transpose(1, 2), read[1].transpose(1, 2)
-    starts, (since, until) = (
-        torch.arange(0, length, block, device=key.device).unsqueeze(1),
-        sight.unsqueeze(1).unbind(3),
-    )
+    starts = torch.arange(0, length, block, device=key.device).unsqueeze(1)
+    since, until = sight.unsqueeze(1).unbind(3)
     needed = torch.maximum(since, starts) < torch.minimum(until, (starts + block).clamp_max(length))
     chosen, widths, budget = inverse(places_of(needed)), [min(most + block, key.shape[1])] * len(starts), 2**27
     if is_free_to_read(key):
@@ -95,9 +87,8 @@ def read_entries(
     together, whole = max(budget // (batch * block * max(widths)), 1), length // block
     edges = sorted({*range(0, whole, together), whole, len(widths)})
     key, value, sight, reads = key.contiguous(), value.contiguous(), sight.contiguous(), []
-    for first, end, part in zip(
-        edges, edges[1:], query.tensor_split([x * block for x in edges[1:-1]], 2), strict=False
-    ):
+    parts = query.tensor_split([edge * block for edge in edges[1:-1]], dim=2)
+    for first, end, part in zip(edges, edges[1:], parts, strict=False):
         entries = chosen[:, first:end, : max(widths[first:end])]
         times = (pick(sight, entries) - starts[first:end, None]).flatten(0, 1)
         rows = part.unflatten(2, (end - first, -1)).transpose(1, 2).flatten(0, 1)
@@ -110,4 +101,6 @@ def read_entries(
 
 def pick(x: Tensor, entries: Tensor) -> Tensor:
     """x [B, L, D] at `entries` [B, ...]."""
+    if is_readable(x) and len(x) == 1:
+        return embedding(entries, x[0])
     return take(x.unsqueeze(1), entries).squeeze(1)

@@ -25,6 +25,7 @@ from splat_hf.cli import main
 from splat_hf.conversion import checkpoint, distillation, pipeline, teacher
 from splat_hf.conversion.calibration import open_calibration
 from splat_hf.conversion.recipe import Recipe
+from splat_hf.modeling.attached.diagnosis import diagnose
 
 SMALL = ["--window", "4", "--length", "32", "--tokens", "384", "--num-anchors", "8", "--slots", "4"]
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -123,7 +124,7 @@ def test_a_host_with_huge_scores_gets_a_gate_that_is_not_saturated(files):
         layer.self_attn.q_proj.weight.data *= 1000
     model = convert(host, 4, 2, 0, data=files / "text.txt", tokenizer=tiny_tokenizer(), tokens=512, length=64, slots=2)
     splat = model.model.layers[0].self_attn.splat
-    splat.register_forward_pre_hook(lambda layer, args: shares.append(layer.diagnose(*args)["share"]))
+    splat.register_forward_pre_hook(lambda layer, args: shares.append(diagnose(layer, *args)["share"]))
     model(tokens(1, 64))
     assert ((shares[0] > 1e-4) & (shares[0] < 1 - 1e-4)).float().mean() > 0.8
 

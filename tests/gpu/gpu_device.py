@@ -7,6 +7,7 @@ import torch
 
 DEVICE = torch.device(os.environ.get("SPLAT_HF_TEST_DEVICE", "cuda"))
 needs_device = pytest.mark.skipif(DEVICE.type == "cuda" and not torch.cuda.is_available(), reason="needs CUDA")
+needs_fake_cuda = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of torch for CUDA")
 needs_kernels = pytest.mark.skipif(
     DEVICE.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1", reason="needs CUDA or TRITON_INTERPRET=1"
 )

@@ -1,10 +1,13 @@
-"""No prompt or decode step reads a value back from the device. These need no GPU."""
+"""No layer reads a value back from the device. These need no GPU.
+
+A converted model may do so as a pass begins, to learn that it needs no mask.
+"""
 
 import contextlib
 
 import pytest
 import torch
-from gpu_device import DEVICE
+from gpu_device import DEVICE, needs_fake_cuda
 from tiny import tiny_converted, tiny_host
 from torch._subclasses import FakeTensorMode
 from transformers import DynamicCache
@@ -51,6 +54,7 @@ def pytorch_path(monkeypatch):
     monkeypatch.delenv("SPLAT_HF_TRITON", raising=False)
 
 
+@needs_fake_cuda
 @pytest.mark.parametrize("wait", [lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: bool(x.any()), torch.nonzero])
 def test_the_guard_catches_a_wait(wait):
     with on_device():
@@ -76,6 +80,7 @@ def calls(marked):
         yield slice(start, end), marks if marked else {}
 
 
+@needs_fake_cuda
 @pytest.mark.parametrize("marked", [False, True])
 @pytest.mark.parametrize("name", BLOCKS)
 def test_no_block_waits(name, marked):
@@ -87,14 +92,39 @@ def test_no_block_waits(name, marked):
                 assert block(x[:, columns], **marks, **cache).is_cuda
 
 
+@needs_fake_cuda
 @pytest.mark.parametrize("marked", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_no_model_waits(name, marked):
     model, cache = MODELS[name]().eval(), {}
     with on_device():
         model, tokens = moved(model), torch.ones(2, 22, dtype=torch.long)
-        with no_waiting():
+        with contextlib.nullcontext() if REAL and name == "converted" else no_waiting():
             for columns, marks in calls(marked):
                 output = model(tokens[:, columns], use_cache=True, **marks, **cache)
                 cache = carried_cache(output)
     assert output.logits.is_cuda and next(iter(cache.values())).get_seq_length() == 22
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_only_padded_decoding_hands_sdpa_a_mask(monkeypatch, padded):
+    """Also where reading the mask means waiting for the device."""
+    model, masks, sdpa = (
+        tiny_converted().to("cuda" if REAL else "cpu"),
+        [],
+        torch.nn.functional.scaled_dot_product_attention,
+    )
+
+    def spy(*args, attn_mask=None, **kwargs):
+        masks.append(attn_mask)
+        return sdpa(*args, attn_mask=attn_mask, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    monkeypatch.setattr("splat_hf.ops.layout.is_free_to_read", lambda tensor: False)
+    mask = torch.ones(2, 12, dtype=torch.long, device=model.device)
+    mask[0, 0] = not padded
+    output = model.generate(
+        mask + 5, attention_mask=mask, min_new_tokens=3, max_new_tokens=3, return_dict_in_generate=True
+    )
+    assert len(masks) == 3 and all((x is not None) == padded for x in masks)
+    assert next(iter(carried_cache(output).values())).layers[0].planned  # the steps took the planned path

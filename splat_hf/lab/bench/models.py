@@ -102,6 +102,6 @@ def _compiling(teacher: Any, model: Any) -> tuple[Any, Any]:
     teacher, model = (copy.deepcopy(each, {id(x): x for x in each.parameters()}) for each in (teacher, model))
     config = CompileConfig(dynamic=False)
     config._compile_all_devices = True
-    model.generation_config.update(cache_implementation="static", compile_config=config)
-    teacher.generation_config = model.generation_config
+    teacher.generation_config.update(cache_implementation="static", compile_config=config)
+    model.compile_decoding(dynamic=False)
     return teacher, model

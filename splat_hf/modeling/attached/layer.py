@@ -15,19 +15,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import threshold
+from torch.nn.functional import normalize, threshold
 from transformers import initialization as init
 
 from ...configuration.attached import AttachedOptions
-from ...ops.address import SHORTEST, scaled_anchors
 from ...ops.attend import Read, Softmax
 from ...ops.layout import Layout
-from ...ops.precision import NEGLIGIBLE, cast, matmul_dtype, state_dtype
+from ...ops.precision import NEGLIGIBLE, cast, matmul_dtype, no_autocast, state_dtype
 from ...ops.rotary import Rotary, turn
 
 TEMPERATURE = 0.1
 WRITE_RANGE = 4.0  # write strengths lie within exp(±4), so no token can drown the memory
-LEAST_MASS = 1e-9
+LEAST_MASS, LEAST_NORM = 1e-9, 1e-12
 OPENING_RATE = 30.0  # lets a short run, at the learning rates of fine-tuning, open a shut gate
 # Each KV head has G + 1 frames: one for each of its query heads, then one for its keys.
 QUERIES, KEYS = slice(None, -1), slice(-1, None)
@@ -63,20 +62,18 @@ class Address(NamedTuple):
     """What addresses the vectors of n heads, worked out from the parameters."""
 
     center: Tensor  # [n, 1, D]
-    frame: Tensor  # [n, D, D + 1], whose last column gives the strength
-    directions: Tensor  # [n, D, 2K]: each anchor and its opposite, over the temperature
+    frame: Tensor  # [n, D, D + 1 + 2K]: to the framed vector, its strength, and its products with ± each anchor
     angles: tuple[Tensor, Tensor] | None
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Unrotated vectors [..., n, T, D] to their codes [..., 2K] and strengths [..., 1]."""
         x = x if self.angles is None else turn(x, *self.angles)
-        framed, strength = ((cast(x, self.frame.dtype) - self.center) @ self.frame).split_with_sizes(
-            [x.shape[-1], 1], -1
-        )
+        framed = (cast(x, self.frame.dtype) - self.center) @ self.frame
+        framed, strength, logits = framed.tensor_split([x.shape[-1], x.shape[-1] + 1], dim=-1)
         norm = torch.linalg.vector_norm(framed, dim=-1, keepdim=True, dtype=state_dtype(x))
         # A zero vector has no direction to train, and a code's tail must not reach the denormals, which are slow.
-        codes = (framed @ self.directions / threshold(norm, SHORTEST, math.inf)).softmax(dim=-1).clamp_min(NEGLIGIBLE)
-        return cast(codes, framed.dtype), strength
+        logits = logits / threshold(norm, LEAST_NORM, math.inf)
+        return cast(logits.softmax(dim=-1).clamp_min(NEGLIGIBLE), framed.dtype), strength
 
 
 class Gate(NamedTuple):
@@ -154,21 +151,23 @@ class AttachedAttention(nn.Module):
 
     def address(self, frames: slice, like: Tensor, rotary: Rotary | None) -> Address:
         """That of the QUERIES or of the KEYS, for vectors like these."""
-        anchors, angles = scaled_anchors(self.anchors, self.log_temperature.to(state_dtype(like)).exp()), None
+        anchors, frame, cold = (x.to(state_dtype(like)) for x in (self.anchors, self.frame, -self.log_temperature))
+        anchors, frame, angles = normalize(anchors, dim=-1) * cold.exp()[:, None, None], frame[:, frames], None
         if rotary is not None and (self.address_turn or self.address_gain != 1):
             cos, sin = rotary.angles(rotary.frequencies.new_full([1], -self.address_turn * (frames == KEYS)))
             angles = self.address_gain * cos, self.address_gain * sin
-        center, frame = self.center[:, frames], torch.cat([self.frame[:, frames], self.strength[:, frames]], dim=-1)
-        directions = torch.cat([anchors, -anchors], dim=1).mT.unsqueeze(1).expand(-1, center.shape[1], -1, -1)
-        center, frame, directions = (x.flatten(0, 1).to(matmul_dtype(like)) for x in (center, frame, directions))
-        return Address(center, frame, directions, angles)
+        with no_autocast(frame):
+            logits = frame @ anchors.mT.unsqueeze(1)
+        frame = torch.cat([frame, self.strength[:, frames], logits, -logits], dim=-1)
+        center, frame = (x.flatten(0, 1).to(matmul_dtype(like)) for x in (self.center[:, frames], frame))
+        return Address(center, frame, angles)
 
     def address_keys(self, key: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor]:
         """Their codes [B, H, T, 2K] and write strengths [B, H, T, 1]."""
         codes, strength = self.address(KEYS, key, rotary)(key)
         return codes, (torch.tanh(strength / WRITE_RANGE) * WRITE_RANGE).exp().to(codes.dtype)
 
-    def address_apart(self, query: Tensor, key: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def address_apart(self, query: Tensor, key: Tensor, rotary: Rotary | None) -> tuple[Tensor, ...]:  # only: encoder
         """Query codes [B, Hq, T, 2K] and a·q [B, Hq, T, 1], and then `address_keys`."""
         return *self.address(QUERIES, query, rotary)(query), *self.address_keys(key, rotary)
 
@@ -180,22 +179,5 @@ class AttachedAttention(nn.Module):
         opening = None if self.opening is None else torch.tanh(OPENING_RATE * self.opening)
         return Gate(value_map, gain, slope, self.gate_bias + slope * self.gate_center, opening)
 
-    def mix(self, reads: Reads, dtype: torch.dtype) -> Tensor:
+    def mix(self, reads: Reads, dtype: torch.dtype) -> Tensor:  # only: encoder
         return self.gate(dtype)(reads)
-
-    def read(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Reads:
-        """Both reads of a whole input with no cache, for the compacted tokens."""
-        raise NotImplementedError
-
-    def diagnose(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> dict[str, Tensor]:
-        return self.findings(self.read(query, key, value, call))
-
-    def findings(self, reads: Reads) -> dict[str, Tensor]:
-        """The written codes, the anchors, and the mass and share of each read that found something."""
-        reaches = reads.reaches.expand_as(reads.mass)
-        return {
-            "codes": reads.write_codes.transpose(1, 2)[reads.writes.all(dim=1)[..., 0]],
-            "anchors": self.anchors.detach(),
-            "mass": reads.mass[reaches],
-            "share": self.gate(reads.mass.dtype).share(reads)[reaches],
-        }

@@ -3,7 +3,7 @@
 Heads differ a hundredfold in slots, so the state lays their entries end to end, N in all, in no order within a head:
 
     keys, values [B, N, D]    a key is rotated by its position until it is `cap` tokens old, and unrotated from then on
-    ranks [B, N]              the token's number in its document; negative where no token is
+    ranks [B, N]              the token's number in its document; −NEVER where no token is
     levels [B, N]             see `ops.slots`; set as the token leaves the window
     positions [B, N]
     count [B]                 the tokens of the current document
@@ -24,6 +24,7 @@ from torch.nn.functional import pad
 
 from ...ops.attend import Read, attend, by_distance, hiding, merge
 from ...ops.layout import inverse, places_of
+from ...ops.precision import state_dtype
 from ...ops.rotary import Rotary, turn
 from ...ops.slots import NEVER, evictions, level_of, pick, read_entries, standing_of
 from ..cache import State
@@ -65,10 +66,9 @@ class Store:
         """Each head's entries after that many tokens."""
         return [min(self.sinks + slots + self.window, tokens + -tokens % GROWTH) for slots in self.slots]
 
-    def horizon(self, seen: int, short: bool) -> int:
-        """The steps that one plan can cover: the state must not grow meanwhile."""
-        period = GROWTH // 4 if short else GROWTH
-        return min(self.window, period - seen % period)
+    def horizon(self, end: int, short: bool) -> int:
+        """The steps that one plan covers, from the one that makes `end` tokens: the state must not grow meanwhile."""
+        return min(self.window, GROWTH // (4 if short else 1), NEVER if end >= max(self.room()) else 1 + -end % GROWTH)
 
     def empty(self, value: Tensor) -> State:
         batch, width = value.shape[0], value.shape[-1]
@@ -78,6 +78,8 @@ class Store:
 
     def with_room(self, state: State, seen: int, tokens: int) -> State:
         """The state after `seen` tokens, with empty entries added if it could not hold this many."""
+        if state["ranks"].shape[1] == sum(self.room()):
+            return state
         held, wanted = self.room(seen if state["ranks"].shape[1] else 0), self.room(tokens)
         if state["ranks"].shape[1] != sum(held):
             raise ValueError("This cache was filled with another window or other slots. Start from an empty cache.")
@@ -89,9 +91,8 @@ class Store:
     def _entries(self, tokens: Tokens, count: Tensor, rotary: Rotary | None) -> tuple[State, Tensor]:
         """New tokens as entries [B, H, T, ·], and the count after them."""
         token = torch.arange(tokens.key.shape[2], device=count.device)
-        rank = (
-            token + count if tokens.starts is None else token - torch.where(tokens.starts, token, -count).cummax(1)[0]
-        )
+        first = -count if tokens.starts is None else torch.where(tokens.starts, token, -count).cummax(1)[0]
+        rank = token - first
         positions = rank if tokens.positions is None else tokens.positions
         keys = tokens.key if rotary is None else turn(tokens.key, *rotary.angles(positions.unsqueeze(1)))
         numbers = {"ranks": rank, "levels": rank, "positions": positions}
@@ -107,11 +108,8 @@ class Store:
         new["levels"] = level_of(score and score(tokens.key, tokens.value, left), rank, self.sinks)
         new["ranks"] = torch.where(rank < taken, rank, -NEVER)
         parts = {name: zip(x.unbind(1), room, strict=True) for name, x in new.items()}
-        return (
-            state
-            | {name: torch.cat([_filled(name, *x) for x in xs], 1) for name, xs in parts.items()}
-            | {"count": count}
-        )
+        entries = {name: torch.cat([_filled(name, *x) for x in xs], 1) for name, xs in parts.items()}
+        return state | entries | {"count": count}
 
     def _contest(
         self, pool: State, born: Tensor, sizes: list[int], length: int, plain: Any, score: Score, document: Any = None
@@ -134,10 +132,8 @@ class Store:
             standing = inverse(standing.argsort(dim=1)) + document * born.shape[1]
         # With a head as a row. A shorter one is filled up with entries that never arrive.
         widest = sizes[self.slots.index(max(self.slots))]
-        standing, arrival = (
-            torch.stack([pad(part, (0, widest - part.shape[1]), value=NEVER) for part in x.split(sizes, dim=1)], dim=1)
-            for x in (standing, arrival)
-        )
+        rows = ([pad(y, (0, widest - y.shape[1]), value=NEVER) for y in x.split(sizes, 1)] for x in (standing, arrival))
+        standing, arrival = (torch.stack(x, dim=1) for x in rows)
         victims = evictions(standing.flatten(0, 1), arrival.flatten(0, 1), length).unflatten(0, (batch, len(sizes)))
         victims = torch.stack([x + sum(sizes[:head]) for head, x in enumerate(victims.unbind(1))], dim=1)
         now = torch.arange(length, device=born.device).expand_as(victims)
@@ -178,8 +174,8 @@ class Store:
             block = CPU_BLOCK if keys.is_cpu and not torch.compiler.is_compiling() else DEVICE_BLOCK
             entries = (x.split(sizes, dim=1) for x in (keys, pool["values"], torch.stack([since, until], dim=2)))
             tables = [None] * heads if call.bias is None else call.bias.chunk(heads)
-            parts = zip(query.chunk(heads, dim=1), *entries, room, tables, strict=True)
-            reads = [read_entries(q, k, v, *rest, block=block, softmax=call.softmax) for q, k, v, *rest in parts]
+            parts: Any = zip(query.chunk(heads, dim=1), *entries, room, tables, strict=True)
+            reads = [read_entries(*part, block, call.softmax) for part in parts]  # type: ignore[call-arg]
             output, log_total = (torch.cat(x, dim=2).transpose(1, 2) for x in zip(*reads, strict=True))
             return output, log_total
 
@@ -243,18 +239,17 @@ class Store:
         evicted = values.gather(1, wide)
         put(keys, wide, key.squeeze(2))
         put(values, wide, value.squeeze(2))
+        # The layers of a model hold the same documents.
         numbers = call.layout.once(heads, lambda: [x.int().expand(batch, heads) for x in (rank, positions)])
         put(ranks, place, numbers[0])
         put(state["positions"], place, numbers[1])
 
-        # The layers of a model hold the same documents, but its ranks lie in each layer's own order.
-        age, sizes = (numbers[0][:, :1] - ranks).view(batch, 1, 1, -1), self.room(end)
         state["count"].add_(1 if live is None else live.squeeze(1))
-        visible = age < (self.reach or NEVER)
-        if far:
-            near = age < self.cap  # type: ignore[operator]
-            visible = torch.cat([near] * groups + [visible & ~near] * groups, dim=2)
-        bias = hiding(visible, query)
+        sizes, bias = self.room(end), ranks.clamp_max(0).to(state_dtype(query)).view(batch, 1, 1, -1)  # 0, or −NEVER
+        if far or self.reach or call.bias is not None:
+            age = (numbers[0][:, :1] - ranks).view_as(bias)
+            near, visible = age < (self.cap if far else NEVER), age < (self.reach or NEVER)  # type: ignore[operator]
+            bias = hiding(torch.cat([near] * groups + [visible & ~near] * groups, dim=2) if far else visible, query)
         if call.bias is not None:  # only: irregular
             parts = zip(call.bias.chunk(heads), age[:, 0, 0].split(sizes, dim=1), strict=True)
             bias = bias + torch.cat([by_distance(table, -x) for table, x in parts], dim=2).transpose(0, 1).unsqueeze(1)

@@ -139,9 +139,5 @@ def softmax_attention(
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), weights if eager else None
 
 
-def lazy_mask(**arguments: Any) -> LazyMask:
-    return LazyMask(**arguments)
-
-
 AttentionInterface.register(IMPLEMENTATION, attention)
-AttentionMaskInterface.register(IMPLEMENTATION, lazy_mask)
+AttentionMaskInterface.register(IMPLEMENTATION, LazyMask)

@@ -34,10 +34,9 @@ class LazyMask:
             positions = None if position_ids is None else position_ids.to(device)
             # The host says that it has seen packed documents by forbidding SDPA's own causal mask.
             packed = live is None and not self.arguments.get("allow_is_causal_skip", True)
-            packed = (
-                packed and isinstance(self.offset, int) and self.arguments["q_length"] == self.arguments["kv_length"]
-            )
-            self.layouts[device] = Layout(self.arguments["q_length"], live, positions, gaps_split=packed)
+            length, dynamic = self.arguments["q_length"], isinstance(self.offset, int)
+            packed = packed and dynamic and length == self.arguments["kv_length"]
+            self.layouts[device] = Layout(length, live, positions, gaps_split=packed, may_wait=dynamic)
         return self.layouts[device]
 
     def _of_queries(self, per_token: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from splat_hf.configuration.attached import AttachedOptions
 from splat_hf.modeling.attached import decoder, store
 from splat_hf.modeling.attached.decoder import CausalAttachedAttention
+from splat_hf.modeling.attached.diagnosis import diagnose
 from splat_hf.modeling.attached.encoder import EncoderAttachedAttention
 from splat_hf.modeling.attached.layer import HostCall
 from splat_hf.modeling.cache import SplatCacheLayer
@@ -155,7 +156,7 @@ def test_a_prompt_that_fits_every_head_takes_the_hosts_attention_and_leaves_the_
 @torch.no_grad()
 def test_the_kept_tokens_are_those_that_the_oracle_has_not_evicted():
     layer, inputs = make_layer(CausalAttachedAttention), random_inputs(1, 60)
-    kept = layer.diagnose(*inputs, plain_call(60))["kept"][0]
+    kept = diagnose(layer, *inputs, plain_call(60))["kept"][0]
     for head in range(2):
         *_, gone = evicted_by_query(layer, inputs[1][0], inputs[2][0], head)
         assert kept[head].nonzero()[:, 0].tolist() == sorted(set(range(2, 56)) - set(gone))

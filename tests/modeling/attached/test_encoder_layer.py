@@ -90,6 +90,7 @@ def test_one_exported_graph_serves_every_batch_length_and_mask(window, reach):
         assert_close(graph(*arguments), host(*arguments))
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of torch for CUDA")
 @pytest.mark.parametrize("reach", [None, 5])
 def test_a_long_padded_input_reads_no_value_back_from_a_device(reach):
     with FakeTensorMode(), torch.device("cuda"), torch.no_grad():  # such tensors hold no value to read

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
-from tiny import tiny_converted, tokens
+from tiny import tiny_converted, tiny_host, tokens
 from torch.testing import assert_close
-from transformers import AutoModel, CompileConfig
+from transformers import AutoModel, CompileConfig, StaticCache
+
+from splat_hf.modeling.cache import carried_cache, state_layer
 
 
 @pytest.fixture(autouse=True)
@@ -32,3 +34,62 @@ def test_static_generation_compiles_its_step_once(kept):
     compiled = model.generate(**inputs, cache_implementation="static", compile_config=config)
     assert torch.equal(compiled, model.generate(**inputs))
     assert len(graphs) == 1
+
+
+def greedy(model, ids, count, **options):
+    options = {"attention_mask": torch.ones_like(ids), "min_new_tokens": count, "max_new_tokens": count} | options
+    return model.generate(ids, do_sample=False, output_logits=True, return_dict_in_generate=True, **options)
+
+
+def counting(graphs):
+    return {"backend": lambda graph, _: graphs.append(graph) or graph.forward, "mode": None}
+
+
+def test_inductor_compiles_one_step_for_every_token_and_prompt():
+    """The prompts are shorter and longer than the slots and than the cap on distances, and one is padded."""
+    model = tiny_converted(host=tiny_host(num_hidden_layers=1), softmax_layers=[])
+    prompts = [(tokens(2, length, seed=length), {}) for length in (2, 9, 45)]
+    prompts.append((tokens(2, 9), {"attention_mask": torch.tensor([[0] * 5 + [1] * 4, [1] * 9])}))
+    expected = [greedy(model, ids, 25, **options).logits for ids, options in prompts]
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    model.compile_decoding(fullgraph=True)
+    assert_close([greedy(model, ids, 25, **options).logits for ids, options in prompts], expected, atol=1e-4, rtol=1e-4)
+    assert counters["stats"]["unique_graphs"] == 1
+    assert counters["inductor"]["fxgraph_cache_miss"] + counters["inductor"]["fxgraph_cache_hit"] == 1
+
+
+@pytest.mark.parametrize("family", ["gpt2", "opt", "gemma3_text"])
+def test_compiled_decoding_gives_the_eager_result_and_a_cache_that_goes_on(family):
+    """Gemma 3 has sliding layers, which take a static cache."""
+    config = {"num_hidden_layers": 1} if family != "gemma3_text" else {}
+    model, ids, graphs = tiny_converted(host=tiny_host(family, **config), softmax_layers=[]), tokens(1, 12), []
+    expected = greedy(model, ids, 9)
+    model.compile_decoding(**counting(graphs))
+    found = greedy(model, ids, 5, **({} if config else {"max_cache_len": 30}))
+    assert graphs
+    assert_close(found.logits, expected.logits[:5], atol=1e-4, rtol=1e-4)
+    with torch.no_grad():
+        rest = model(expected.sequences[:, 16:-1], **carried_cache(found)).logits[:, -1]
+    assert_close(rest.argmax(-1), expected.sequences[:, -1])
+
+
+def test_a_compiled_step_names_the_position_limit():
+    model = tiny_converted(host=tiny_host("gpt2", num_hidden_layers=1, max_position_embeddings=16), softmax_layers=[])
+    model.compile_decoding(**counting([]))
+    with pytest.raises(ValueError, match="positions for 16"):
+        greedy(model, tokens(1, 15), 4)
+
+
+def test_a_static_cache_is_allocated_outside_any_compiled_call():
+    """A prompt that is read in pieces would otherwise allocate it in a CUDA graph's own memory."""
+    model, compiled = tiny_converted(host=tiny_host(num_hidden_layers=1), softmax_layers=[]), []
+    config = CompileConfig(**counting(compiled))
+    call, cache = model.get_compiled_call(config), StaticCache(model.config, max_cache_len=20)
+    state_layer(cache, 0)
+    name = next(iter(carried_cache(model(tokens(1, 2)))))
+    with torch.no_grad():
+        call(input_ids=tokens(1, 1), **{name: cache})
+        assert not compiled
+        call(input_ids=tokens(1, 1), **{name: cache})
+    assert compiled

@@ -18,6 +18,7 @@ from transformers import AutoModel, AutoModelForCausalLM, DataCollatorWithFlatte
 from splat_hf import SplatConfig, convert
 from splat_hf.conversion.report_display import layer_summary
 from splat_hf.modeling import generation
+from splat_hf.modeling.attached.diagnosis import diagnose
 from splat_hf.modeling.cache import cache_bytes, carried_cache
 from splat_hf.modeling.hosts import feed_forward, mask
 
@@ -188,7 +189,7 @@ def test_yarn_switched_on_later_leaves_the_addresses_as_they_were():
     for settings in ({}, {"rope_parameters": YARN}):
         model = tiny_converted(host=tiny_host(**settings))
         layer = model.model.layers[0].self_attn.splat
-        layer.register_forward_pre_hook(lambda layer, args: codes.append(layer.diagnose(*args)["codes"]))
+        layer.register_forward_pre_hook(lambda layer, args: codes.append(diagnose(layer, *args)["codes"]))
         model(tokens(1, 50))
     assert len(codes[0])
     assert_close(*codes)
