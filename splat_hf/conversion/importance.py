@@ -22,6 +22,7 @@ from tqdm.auto import tqdm
 
 from ..modeling.attached.layer import HostCall
 from ..ops.attend import UNSEEN, scores_of
+from ..ops.precision import span_length
 from ..ops.rotary import turn
 from .calibration import Batch
 from .teacher import bounded_activations, gradient_scale, in_mode, on_device, predicted_ids, run_trunk, splat_sites
@@ -53,29 +54,34 @@ def measure_importance(model: Any, batches: list[Batch], seed: int) -> dict[int,
         batch, generator = on_device(model, batches[index]), torch.Generator().manual_seed(seed + index)
         tokens = batch["input_ids"].numel() if "input_ids" in batch else 2**16
         with in_mode(model, watcher), bounded_activations(model, tokens), torch.enable_grad():
-            (_drawn_loss(model, batch, generator) * gradient_scale(model.dtype) ** 0.5).backward()
+            output, slope = _drawn_loss(model, batch, generator)
+            output.backward(slope.mul_(gradient_scale(model.dtype) ** 0.5))
         found.append((index, dict(sums)))
     everyone = dict(gather_object(found))
     return {layer: [everyone[index][layer] for index in range(len(batches))] for layer in splat_sites(model)}
 
 
-def _drawn_loss(model: Any, batch: Batch, generator: torch.Generator) -> Tensor:
-    """A model with no language-model head is taken to predict its last states, with Gaussian noise."""
+def _drawn_loss(model: Any, batch: Batch, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """An output, and the loss's gradient there. With no language-model head, the last states get Gaussian noise."""
     if (ids := predicted_ids(model, batch)) is None:
         states = run_trunk(model, batch).last_hidden_state.float()
         noise = torch.randn(states.shape, generator=generator).to(states)
-        return (states * noise).sum() / states.detach().square().mean().sqrt()
+        return states, noise / states.detach().square().mean().sqrt()
     logits = model(**batch, use_cache=False).logits.flatten(0, 1).float()
-    true = ids.roll(-1, dims=1).view(-1, 1).to(logits.device)
-    chance, coin = torch.rand(2, len(logits), 1, generator=generator).to(logits)
-    slope = logits.detach().softmax(dim=-1)
-    drawn = torch.searchsorted(slope.cumsum(dim=-1), chance).clamp_max(logits.shape[1] - 1)
-    sure = slope.gather(1, true)
-    others = slope.scatter_(1, true, 0).sum(dim=-1, keepdim=True).clamp_min(1e-30)
-    # Random signs keep the two losses, and those of different tokens, from adding up before they are squared.
-    weight = MARGIN_WEIGHT * sure * (coin - 0.5).sign()
-    slope.mul_(1 + weight / others).scatter_(1, true, sure - weight).scatter_add_(1, drawn, -torch.ones_like(sure))
-    return logits.flatten() @ slope.flatten()  # its gradient is that of both losses
+    labels = ids.roll(-1, dims=1).view(-1, 1).to(logits.device)
+    draws, slopes = torch.rand(2, len(logits), 1, generator=generator).to(logits), torch.empty_like(logits)
+    rows = span_length(logits, logits.shape[1], 1)
+    for part, true, chance, coin, out in zip(
+        *(x.split(rows) for x in (logits.detach(), labels, *draws, slopes)), strict=True
+    ):
+        slope = torch.softmax(part, dim=-1, out=out)
+        drawn = torch.searchsorted(slope.cumsum(dim=-1), chance).clamp_max(logits.shape[1] - 1)
+        sure = slope.gather(1, true)
+        others = slope.scatter_(1, true, 0).sum(dim=-1, keepdim=True).clamp_min(1e-30)
+        # Random signs keep the two losses, and those of different tokens, from adding up before they are squared.
+        weight = MARGIN_WEIGHT * sure * (coin - 0.5).sign()
+        slope.mul_(1 + weight / others).scatter_(1, true, sure - weight).scatter_add_(1, drawn, -torch.ones_like(sure))
+    return logits, slopes
 
 
 def pair_sums(
@@ -100,7 +106,9 @@ def pair_sums(
         if call.bias is not None:
             edge = call.bias.shape[1] // 2
             scores += call.bias.detach()[:, edge - distance.clamp(-edge, edge)].unflatten(0, (heads, -1))
-        weights = scores.add_(hidden * UNSEEN).softmax(dim=-1)
+        clear = start if causal and live is None and reach is None else 0  # no earlier key is hidden
+        scores[..., clear:] += hidden[..., clear:] * UNSEEN
+        weights = scores.softmax(dim=-1)
         if call.extra is not None:
             weights *= (
                 scores.logsumexp(-1, True) - call.extra[1].detach()[:, :, now].unflatten(1, (heads, -1))

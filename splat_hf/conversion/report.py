@@ -24,7 +24,7 @@ from .recipe import longest_input
 from .teacher import as_teacher, fast_matmuls, in_mode, outputs, run_trunk, splat_sites
 
 DEPTHS = (0.05, 0.17, 0.3, 0.42, 0.55, 0.7)
-SHORTEST_RECALL = 1024
+SHORTEST_RECALL, LONGEST_RECALL = 1024, 4096
 TEXT_BATCHES = ("long inputs", "short inputs", "extended inputs")
 OTHER_BUDGETS = (1 / 10, 1 / 3)
 
@@ -110,8 +110,9 @@ class Report:
         lengths = sorted({max(longest // 8, 2), max(longest // 2, 2), longest})
         row = {"perplexity": {n: math.exp(losses[:, : n - 1].mean()) for n in lengths}, "cache_bytes": sizes[0]}
         if recall and longest >= SHORTEST_RECALL:
-            found = needle_recall(model, tokenizer, text.tolist(), longest, DEPTHS)
-            row["passkey"] = {"length": longest, "found": sum(found), "trials": len(found)}
+            length = min(longest, LONGEST_RECALL)
+            found = needle_recall(model, tokenizer, text.tolist(), length, DEPTHS)
+            row["passkey"] = {"length": length, "found": sum(found), "trials": len(found)}
         return row
 
     @torch.no_grad()
