@@ -25,6 +25,13 @@ def private_dataset_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module")
+def quick_tracing():
+    """Filling this cache slows a trace, and pays only in a deep model."""
+    with torch._dynamo.config.patch(fake_tensor_cache_enabled=False):
+        yield
+
+
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     """Saved tiny models, and small data files for each task."""

@@ -130,12 +130,12 @@ class Store:
         standing = standing_of(pool["levels"], pool["ranks"])
         if document is not None:
             standing = inverse(standing.argsort(dim=1)) + document * born.shape[1]
-        # With a head as a row. A shorter one is filled up with entries that never arrive.
-        widest = sizes[self.slots.index(max(self.slots))]
+        # With a head as a row. Each is filled up with entries that never arrive, so a tracer treats them all alike.
+        widest = sizes[0] + max([size - sizes[0] for size in sizes]) + 1
         rows = ([pad(y, (0, widest - y.shape[1]), value=NEVER) for y in x.split(sizes, 1)] for x in (standing, arrival))
-        standing, arrival = (torch.stack(x, dim=1) for x in rows)
-        victims = evictions(standing.flatten(0, 1), arrival.flatten(0, 1), length).unflatten(0, (batch, len(sizes)))
-        victims = torch.stack([x + sum(sizes[:head]) for head, x in enumerate(victims.unbind(1))], dim=1)
+        standing, arrival = (torch.cat(x) for x in rows)
+        victims = evictions(standing, arrival, length).unflatten(0, (len(sizes), batch))
+        victims = torch.stack([x + sum(sizes[:head]) for head, x in enumerate(victims.unbind())], dim=1)
         now = torch.arange(length, device=born.device).expand_as(victims)
         return victims, torch.full_like(born, NEVER).scatter(1, victims.flatten(1), now.flatten(1))
 

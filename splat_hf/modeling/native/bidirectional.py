@@ -200,13 +200,15 @@ class SplatAttention(CodebookLayer):
         """Each span's numerator [B, T, W] and mass [B, T], summed over all codebooks."""
         length, cells = sum(span.x.shape[1] for span in spans), self.options.num_codebooks * self.options.num_anchors
         # Writing is linear, so the projections can act on the tokens or on the cells, whichever are fewer.
-        by_token = spans[0].starts is not None or length <= cells or not are_plain(self.v_proj, self.o_proj)
-        if torch.is_grad_enabled() or len(spans[0].x) * length * self._widest() <= MOST_KEPT:
+        exporting = torch.compiler.is_exporting()  # one graph serves every length
+        by_token = exporting or spans[0].starts is not None or length <= cells
+        by_token = by_token or not are_plain(self.v_proj, self.o_proj)
+        if exporting or torch.is_grad_enabled() or len(spans[0].x) * length * self._widest() <= MOST_KEPT:
             spans = [self._addressed(span, by_token) for span in spans]
         groups = self._groups()
         totals: dict[int, _Read] = {}
         for group in groups:
-            if len(groups) > 1 and torch.is_grad_enabled():
+            if len(groups) > 1 and torch.is_grad_enabled() and not exporting:
                 parts: Any = checkpoint(
                     lambda group: list(self._read_group(spans, group, by_token)), group, use_reentrant=False
                 )

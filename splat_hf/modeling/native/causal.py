@@ -22,7 +22,15 @@ from ...ops.precision import cast, span_length, state_dtype
 from ...ops.scan import causal_scan
 from ...ops.step import scan_step, step_positions_
 from ..cache import State, state_layer
-from .codebook import CodebookLayer, are_plain, check_input, join_tokens, optional_parameter, split_tokens
+from .codebook import (
+    CodebookLayer,
+    are_plain,
+    check_input,
+    join_tokens,
+    optional_parameter,
+    refuse_open_length,
+    split_tokens,
+)
 
 MASS_FLOOR = 1e-12
 # At birth a key is half about the previous token, so a query can find what followed a token like its own.
@@ -105,6 +113,8 @@ class CausalSplatAttention(CodebookLayer):
         documents: one starts wherever they do not follow on.
         """
         check_input(x, self.options.hidden_size)
+        if self.beta_weight is not None:
+            refuse_open_length(x, 'write_rule="delta"')
         live = live_tokens(attention_mask, x)
         if cache is None:
             return self.dropout(self._attend(x, live, document_starts(position_ids, live, x), {}))
@@ -170,7 +180,7 @@ class CausalSplatAttention(CodebookLayer):
     def _projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
         """o_proj after v_proj, in whichever order is cheaper for x."""
         batch, length, width = x.shape
-        if batch * length <= 2 * width or not are_plain(self.v_proj, self.o_proj):
+        if torch.compiler.is_exporting() or batch * length <= 2 * width or not are_plain(self.v_proj, self.o_proj):
             return lambda read: self.o_proj(self.v_proj(read))
         # Calling the two projections, rather than multiplying their weights, keeps offload hooks working.
         product = self.o_proj(self.v_proj(torch.eye(width, dtype=x.dtype, device=x.device)))

@@ -40,9 +40,14 @@ def check_input(x: Tensor, hidden_size: int) -> None:
         raise ValueError(f"Expected [batch, length ≥ 1, hidden_size={hidden_size}], but got {tuple(x.shape)}.")
 
 
+def refuse_open_length(x: Tensor, block: str) -> None:  # only: decoder
+    if torch.compiler.is_exporting() and isinstance(x.shape[1], torch.SymInt):
+        raise ValueError(f"{block} solves chunk after chunk, so it cannot be exported with a dynamic length.")
+
+
 def split_tokens(span: int, x: Tensor, *others: Tensor | None) -> list[tuple]:
     """Tensors [B, T, ...] in spans of `span` tokens, as one tuple a span. None stays None in every span."""
-    if x.shape[1] <= span:
+    if torch.compiler.is_exporting() or x.shape[1] <= span:
         return [(x, *others)]
     count = -(-x.shape[1] // span)
     return list(zip(*([None] * count if t is None else t.split(span, dim=1) for t in (x, *others)), strict=True))

@@ -8,7 +8,7 @@ from transformers.cache_utils import Cache
 
 from ...ops.deltaformer import deltaformer_solve
 from ...ops.position import zero_padding
-from .codebook import check_input
+from .codebook import check_input, refuse_open_length
 from .placement import place
 from .softmax import RotaryHeads
 
@@ -46,6 +46,7 @@ class DeltaFormerAttention(RotaryHeads):
         `position_ids` [B, T] gives them. A packed document starts wherever they do not follow on.
         """
         check_input(x, self.hidden_size)
+        refuse_open_length(x, "deltaformer_attention")
         past = self.cache_layer(cache)
         slots, positions, live, documents = place(x, attention_mask, position_ids, past)
         x = zero_padding(x, live)

@@ -88,7 +88,7 @@ class SoftmaxAttention(RotaryHeads):
 
         def attend(rows: slice) -> Tensor:
             """A span of queries under its own mask. Every token sees at least itself, so no row of it is empty."""
-            end = size - max(length - rows.stop, 0) if self.is_causal else size
+            end = size - max(length - rows.stop, 0) if self.is_causal and rows.stop else size
             visible = (
                 None if documents is None else documents[:, None, slots[rows], None] == documents[:, None, None, :end]
             )
@@ -97,6 +97,8 @@ class SoftmaxAttention(RotaryHeads):
                 visible = earlier if visible is None else visible & earlier
             return scaled_dot_product_attention(query[:, :, rows], key[:, :, :end], value[:, :, :end], visible)
 
+        if torch.compiler.is_exporting():
+            return self.merge_heads(attend(slice(None)))
         span = span_length(x, batch * size, 256)
         if length > span and torch.is_grad_enabled():  # backward makes each mask again
             attend = functools.partial(checkpoint, attend, use_reentrant=False)
