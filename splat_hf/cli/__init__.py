@@ -11,6 +11,7 @@ COMMANDS = {
     "train": "fine-tune or pretrain a model on your data",
     "eval": "measure perplexity, recall or task metrics",
     "inspect": "show the health of each splat layer",
+    "export": "write a model as ONNX",
     "bench": "measure speed and memory beside softmax attention",
     "probe": "check the splat attention report's nine probes",
     "study": "train small native models to compare blocks and options",
