@@ -66,11 +66,13 @@ def window_attention(
     if key.shape[1] < heads:
         key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
     # A host's projections lie token by token, so all the heads of a token are copied as one row.
-    tokens = [x.transpose(1, 2).flatten(0, 1) for x in (query, key, value)]
+    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    if torch.compiler.is_compiling() or band.queries.numel() > batch * length:
+        query = query.index_select(0, band.queries.flatten())
+    blocks = query.contiguous().unflatten(0, band.queries.shape).transpose(1, 2), *band
 
-    def read(queries: Tensor, keys: Tensor, added: Tensor) -> list[Tensor]:
-        places = zip(tokens, (queries, keys, keys), strict=True)
-        q, k, v = (x.index_select(0, at.flatten()).unflatten(0, at.shape).transpose(1, 2) for x, at in places)
+    def read(q: Tensor, queries: Tensor, keys: Tensor, added: Tensor) -> list[Tensor]:
+        k, v = (x.index_select(0, keys.flatten()).unflatten(0, keys.shape).transpose(1, 2) for x in (key, value))
         if bias is not None:
             table, position = bias[0], bias[1].flatten()
             added = added + by_distance(table, position[keys][:, None] - position[queries][:, :, None]).transpose(0, 1)
@@ -78,9 +80,9 @@ def window_attention(
 
     span = max(SPAN_KEYS // (band.keys.shape[1] * heads * width), 2)
     if is_free_to_read(query) and not torch.is_grad_enabled() and len(band.keys) > span:
-        reads = [torch.cat(x) for x in zip(*map(read, *(x.split(span) for x in band)), strict=True)]
+        reads = [torch.cat(x) for x in zip(*map(read, *(x.split(span) for x in blocks)), strict=True)]
     else:
-        reads = read(*band)
+        reads = read(*blocks)
     output, log_total = (_first(x.reshape(batch, -1, *x.shape[2:]).transpose(1, 2), length) for x in reads)
     return output, log_total
 
@@ -106,9 +108,10 @@ def sum_beyond(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor
         clear = (window + 2 * BLOCK - 2) // BLOCK  # blocks this far apart have no two tokens within a window
         total = queries @ _sums_apart((keys.mT @ values).to(state_dtype(key)), clear).to(key.dtype)
         for apart in range(window // BLOCK, clear):
-            for side, triangle in ((-1, Tensor.tril_), (1, Tensor.triu_)):
-                own, other_keys, other_values = _paired(keys, values, side * apart)
-                scores = triangle(torch.bmm(queries[own].flatten(0, 1), other_keys.mT), side * (window - apart * BLOCK))
+            later = key.new_ones(BLOCK, BLOCK).triu(window - apart * BLOCK)
+            for offset, seen in ((apart, later), (-apart, later.T.contiguous())):
+                own, other_keys, other_values = _paired(keys, values, offset)
+                scores = torch.bmm(queries[own].flatten(0, 1), other_keys.mT).mul_(seen)
                 total[own].flatten(0, 1).baddbmm_(scores, other_values)
     return _first(total.transpose(0, 1).reshape(*key.shape[:2], -1, value.shape[3]), length)
 
