@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from splat_hf.modeling.cache import carried_cache
 
 PROMPT, ROUND = 1024, 8
+EXAMPLE = Path(__file__).parents[1] / "examples/generate_with_onnx.py"
 
 
 def eager(model, ids, repeats=1):
@@ -49,9 +50,7 @@ def main(folder, checkpoint, teacher, steps=200):
     session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
     result = {"threads": torch.get_num_threads(), "session_seconds": round(time.perf_counter() - start, 1)}
     runs = {
-        "onnxruntime": run_path(str(Path(__file__).parents[1] / "examples/generate_with_onnx.py"))["greedy"](
-            session, ids
-        ),
+        "onnxruntime": run_path(str(EXAMPLE))["greedy"](session, ids),
         "torch": eager(model, ids),
         "teacher": eager(teacher, ids),
         f"teacher after {8 * PROMPT}": eager(teacher, ids, repeats=8),
@@ -63,7 +62,7 @@ def main(folder, checkpoint, teacher, steps=200):
     result["prompt_seconds"] = {name: round(own[0][1], 2) for name, own in islice(taken.items(), 3)}
     result["step_ms"] = {name: round(1000 * median(t for _, t in own[1:]), 1) for name, own in taken.items()}
     same = [ours[0] == theirs[0] for ours, theirs in zip(taken["onnxruntime"], taken["torch"], strict=True)]
-    print(json.dumps(result | {"tokens": len(same), "same_as_torch": sum(same)}, indent=2))
+    print(json.dumps(result | {"prompt": len(ids), "tokens": len(same), "same_as_torch": sum(same)}, indent=2))
 
 
 if __name__ == "__main__":
