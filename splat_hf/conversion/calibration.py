@@ -35,6 +35,7 @@ SHUFFLED = 256  # batches or images held in memory for shuffling
 PASSAGE, DRAW = 32, 8
 MOST_DRAWN = LEAST_STREAMED = 2**24
 LEAST_PASSAGES = 32
+QUERY_WORDS = 12
 TURN_TOKENS = (96, 384)  # the most that a sampled user and assistant say at once
 MOST_SAMPLES = 1024  # sequences; a greater budget reads them again
 MEDIA_INPUTS = ("pixel_values", "input_values", "input_features")
@@ -76,7 +77,7 @@ def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrained
             calibration = _text_calibration(passages, characters, preprocessor, longest)
             calibration = _cut_short(calibration, length) if recipe.max_length else calibration
         else:
-            calibration = _encoder_calibration(passages, characters, preprocessor, length, longest)
+            calibration = _encoder_calibration(passages, characters, preprocessor, length, longest, _ranks(host))
         return replace(calibration, limit=position_limit(host) if recipe.max_length else None)
     except _TooShort:
         shorter = max(SHORT_LENGTH, 4 * recipe.window)
@@ -213,8 +214,26 @@ def _cut_short(whole: Calibration, length: int) -> Calibration:
     return replace(whole, batches=batches, length=length, long_batches=lambda seed: whole.batches(1, seed + 1))
 
 
-def _encoder_calibration(passages: Passages, characters: int, tokenizer: Any, length: int, longest: int) -> Calibration:
-    """Encoders meet both short and long inputs, so batches of single texts alternate with batches of joined ones."""
+def _ranks(host: PreTrainedConfig) -> bool:
+    """Whether sentence-transformers marked it as a cross-encoder. A head alone does not say that it reads pairs."""
+    return hasattr(host, "sbert_ce_default_activation_function") or hasattr(host, "sentence_transformers")
+
+
+def _with_query(lines: list[str], generator: random.Random) -> tuple[str, str]:
+    """A few words of a passage, of which some are left out, and the passage, or its start, which may lack them."""
+    words = generator.choice(lines).split()
+    start = generator.randrange(max(len(words) - QUERY_WORDS, 0) + 1)
+    query = [word for word in words[start : start + QUERY_WORDS] if generator.random() < 0.8]
+    return " ".join(query or words[:1]), " ".join(lines[: generator.randint(len(lines) // 2 + 1, len(lines))])
+
+
+def _encoder_calibration(
+    passages: Passages, characters: int, tokenizer: Any, length: int, longest: int, ranks: bool = False
+) -> Calibration:
+    """Encoders meet both short and long inputs, so batches of single texts alternate with batches of joined ones.
+
+    A model that `ranks` passages reads each after a query, since its far attention is idle without one.
+    """
     held: dict[str, None] = {}
 
     def texts(source: Iterable[Passage]) -> Iterator[str]:
@@ -239,6 +258,10 @@ def _encoder_calibration(passages: Passages, characters: int, tokenizer: Any, le
 
     def padded(rows: list[list[int]]) -> Batch:
         return dict(tokenizer.pad({"input_ids": rows}, return_tensors="pt"))
+
+    def paired(groups: list[list[str]], length: int, generator: random.Random) -> Batch:
+        pairs = [_with_query(group, generator) for group in groups]
+        return dict(tokenizer(pairs, truncation=True, max_length=length, padding=True, return_tensors="pt"))
 
     first = list(itertools.islice(joined(texts(passages), longest), LEAST_SEQUENCES))
     if len(first) < LEAST_SEQUENCES:
@@ -265,6 +288,8 @@ def _encoder_calibration(passages: Passages, characters: int, tokenizer: Any, le
                 yield rows
 
         groups = _shuffled_forever(lambda: joined(texts(passages.draw(characters, generator))), 4 * SHUFFLED, generator)
+        if ranks:
+            return (paired(some, length, generator) for some in batched(groups, max(tokens // length, 1)))
         long = batched((encode(" ".join(group)) for group in groups), max(tokens // length, 1))
         return map(padded, interleave([long, _shuffled_forever(singles, SHUFFLED, generator)]))
 
@@ -278,6 +303,8 @@ def _encoder_calibration(passages: Passages, characters: int, tokenizer: Any, le
 
     whole = [" ".join(group) for group in first]
     held_out = [padded(list(map(encode, part))) for part in (whole, list(itertools.chain(*first))[:32])]
+    if ranks:
+        held_out[0] = paired(first, length, random.Random(0))
     if longest == length:
         return Calibration(batches, held_out, tokenizer, length)
     rows = [encode(text, longest) for text in whole]

@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 from tiny import tiny_converted, tiny_host, tiny_tokenizer
+from transformers import AutoModel
 
 from splat_hf import convert
 from splat_hf.conversion import calibration, distillation
@@ -36,6 +37,17 @@ def test_a_folder_is_drawn_from_the_whole_of_every_file(tmp_path, family):
     quarters = {(letter, int(line) // 10_000) for letter, line in re.findall(r"([abc])(\d{5})", text)}
     assert {letter for letter, _ in quarters} == set("abc")
     assert {quarter for _, quarter in quarters} == {0, 1, 2, 3}
+
+
+def test_a_cross_encoder_reads_each_passage_after_a_query(files):
+    config = tiny_host("bert", AutoModel, sentence_transformers={"activation_fn": "torch.nn.Identity"}).config
+    tokenizer = tiny_tokenizer()
+    tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+    opened = calibration.open_calibration([str(files.text)], tokenizer, config, RECIPE)
+    for batch in (opened.held_out[0], next(opened.batches(256, 0))):
+        for row, kinds, live in zip(*(batch[name] for name in tokenizer.model_input_names), strict=True):
+            query, passage = (tokenizer.decode(row[(kinds == kind) & (live == 1)]) for kind in (0, 1))
+            assert 0 < len(query) <= len(passage) and query.split()[0] in files.text.read_text().split()
 
 
 def test_chats_are_read_through_the_template(tmp_path):
