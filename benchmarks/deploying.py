@@ -61,15 +61,25 @@ def resumed(name: str, text: str) -> None:
         shutil.copytree(name, Path(folder, "elsewhere"))
         command = [sys.executable, str(Path(__file__).resolve()), "go_on", "elsewhere", json.dumps(second.tolist())]
         there = json.loads(subprocess.check_output(command, cwd=folder))
-    here = model.generate(second, **exactly)[0, -NEW_TOKENS:].tolist()
-    print(json.dumps(report | {"same tokens": there == here, "text": tokenizer.decode(here)}))
+    here = continuation(model, second, cache)
+    # Text that repeats itself could be the same with no memory at all, so a model that has lost its own is shown too.
+    forgetful = continuation(model, second[:, -2 * NEW_TOKENS :], None)
+    for kind, other in {"resumed": there, "from the last 80 tokens alone": forgetful}.items():
+        error = (torch.tensor(other["logits"]) - torch.tensor(here["logits"])).abs().max().item()
+        report[kind] = {"same tokens": other["tokens"] == here["tokens"], "largest error of their logits": error}
+    print(json.dumps(report))
+
+
+def continuation(model, tokens: torch.Tensor, cache) -> dict[str, list]:
+    options = {"min_new_tokens": NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
+    output = model.generate(tokens, past_key_values=cache, **GREEDY, **options)
+    return {"tokens": output.sequences[0, -NEW_TOKENS:].tolist(), "logits": [x.max().item() for x in output.logits]}
 
 
 def go_on(name: str, tokens: str) -> None:
     sys.modules["splat_hf"] = None
     model, _ = load(name)
-    options = GREEDY | {"min_new_tokens": NEW_TOKENS, "past_key_values": model.load_cache("chat.safetensors")}
-    print(model.generate(torch.tensor(json.loads(tokens)), **options)[0, -NEW_TOKENS:].tolist())
+    print(json.dumps(continuation(model, torch.tensor(json.loads(tokens)), model.load_cache("chat.safetensors"))))
 
 
 def reranker(teacher: str, pairs: str, *names: str) -> None:
