@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..configuration.stacks import is_decoder, stack_config, stacks_of
-from .answers import answer_length, answered
+from .answers import answer_length, answered, encoded
 from .attach import attach
 from .calibration import Batch, Calibration
 from .distillation import distil
@@ -146,8 +146,8 @@ def _answers(model: Any, calibration: Calibration, tokens: int, seed: int) -> di
     if length <= model.config.window + model.config.sinks + 1:
         return {}
     count = min(max(tokens // (4 * length), 2), MOST_ANSWERS)
-    batch = answered(model, next(calibration.batches(count * calibration.length, seed + 1)), length, seed)
-    return {True: _regrouped([batch], max(STEP_TOKENS // length, 1))}
+    batch = encoded(model, next(calibration.batches(count * calibration.length, seed + 1)))
+    return {True: _regrouped([answered(model, batch, length, seed)], max(STEP_TOKENS // length, 1))}
 
 
 def _regrouped(batches: list[Batch], rows: int) -> list[Batch]:

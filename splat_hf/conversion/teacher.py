@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import kl_div
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutput
 
 from ..configuration.stacks import stack_config, stacks_of
 from ..modeling.hosts.sites import attention_modules
@@ -108,9 +109,14 @@ def input_device(model: Any) -> torch.device:
     return next(parameter.device for parameter in model.parameters() if not parameter.is_meta)
 
 
-def on_device(model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    device = input_device(model)
-    return {name: x.to(device, model.dtype if x.is_floating_point() else None) for name, x in batch.items()}
+def on_device(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    """The batch as the model's arguments."""
+    device, arguments = input_device(model), dict(batch)
+    for name, x in batch.items():
+        if isinstance(x, Tensor):
+            x = x.to(device, model.dtype if x.is_floating_point() else None)
+            arguments[name] = BaseModelOutput(x) if name == "encoder_outputs" else x
+    return arguments
 
 
 def predicted_ids(model: Any, batch: dict[str, Tensor]) -> Tensor | None:
