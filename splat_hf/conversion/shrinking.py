@@ -14,7 +14,9 @@ MOST_WEIGHTS = 2**28
 TOKENS, DECODER_TOKENS, VOCABULARY, PADS = 21, 13, 512, 3
 PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
 HEADS = re.compile(r"(num|encoder|decoder)_(attention_)?heads|n_heads?")
-WIDTHS = re.compile(r"(output_)?hidden_size|d_model|n_embd|embed_dim|dim|embedding_size|word_embed_proj_dim")
+WIDTHS = re.compile(
+    r"(output_)?hidden_size|d_model|n_embd|embed_dim|dim|(embedding|projection)_size|word_embed_proj_dim"
+)
 CEILINGS = {
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|n_inner|hidden_dim|mlp_dim": 32,
     r"(moe_)?num_(local_)?experts|n_routed_experts": 16,

@@ -6,6 +6,7 @@ the attention function. The second converts it, and requires each attention's ou
 
 import copy
 import functools
+import inspect
 import itertools
 import json
 from collections.abc import Iterator
@@ -15,7 +16,14 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, Cache, DynamicCache, PreTrainedConfig
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    Cache,
+    DynamicCache,
+    EncoderDecoderCache,
+    PreTrainedConfig,
+)
 
 from ..configuration.attached import convertible_layers, host_reach
 from ..configuration.stacks import Stack, stacks_of
@@ -107,6 +115,8 @@ def _blaming(reason: str) -> Iterator[None]:
     except Unfit:
         raise
     except Exception as error:  # a host may fail in any way
+        if LazyMask.__name__ in str(error):
+            raise Unfit("it edits the attention mask itself, or does not hand it to an attention function") from error
         raise Unfit(f"{reason} ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]})") from error
 
 
@@ -158,7 +168,10 @@ def _watch(host: Any, inputs: dict[str, Tensor]) -> dict[str, _Call]:
     """What each self-attention passes on when all its tokens are alike, so that only position tells them apart."""
 
     def level(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kwargs = {name: module.watched if isinstance(x, Cache) else x for name, x in kwargs.items()}
+        cache = (
+            EncoderDecoderCache(module.watched, DynamicCache()) if host.config.is_encoder_decoder else module.watched
+        )
+        kwargs = {name: cache if isinstance(x, Cache) else x for name, x in kwargs.items()}
         states = args[0] if args else kwargs["hidden_states"]
         alike = states[:1, :1].expand_as(states).contiguous()
         return ((alike, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": alike})
@@ -280,7 +293,8 @@ def _check_calls(host: Any, calls: dict[str, _Call]) -> None:
         if mask.get("use_vmap") or mask.get("local_size") not in (None, reach):
             raise Unfit("a layer that its config calls full attention has a mask of its own")
         bias = call.given.get("position_bias")
-        if bias is not None and not hasattr(module, "relative_attention_max_distance"):
+        shared = "position_bias" in inspect.signature(module.forward).parameters
+        if bias is not None and not (shared and hasattr(module, "relative_attention_max_distance")):
             raise Unfit("it adds a bias to its scores that is not T5's")
         if call.reads_length and bias is None:
             raise Unfit("its attention depends on the length of its cache")
