@@ -65,8 +65,8 @@ FAMILIES |= {
     "mistral3": {"text_config": _GROUPED, "vision_config": _TOWER | {"head_dim": 8}, "spatial_merge_size": 1},
     "qwen2_5_vl": {"text_config": _GROUPED | _AXES, "vision_config": _QWEN_TOWER | {"patch_size": 2}},
     "t5": _SEQ2SEQ | _T5 | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12},
-    "bart": _SIDES | {"forced_eos_token_id": None},
-    "whisper": _SIDES | {"num_mel_bins": 8, "max_source_positions": 50, "begin_suppress_tokens": None},
+    "bart": _SIDES | {"forced_eos_token_id": EOS},
+    "whisper": _SIDES | {"num_mel_bins": 8, "max_source_positions": 50, "begin_suppress_tokens": [PAD]},
     "electra": _TEXT | {"embedding_size": 16},
     "dinov2": _VISION,
     "clip_vision_model": _VISION,
@@ -74,6 +74,7 @@ FAMILIES |= {
     "clip": {"text_config": _TEXT, "vision_config": _VISION},
     "wav2vec2": _TEXT | _CONVOLUTIONS | {"feat_extract_norm": "layer"},
 }
+FAMILIES["qwen2_5_vl"]["vision_start_token_id"] = IMAGE - 1
 for _wrapper in ("gemma3", "llava", "mistral3", "qwen2_5_vl"):
     FAMILIES[_wrapper]["image_token_id" if _wrapper == "qwen2_5_vl" else "image_token_index"] = IMAGE
 

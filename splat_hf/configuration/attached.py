@@ -116,6 +116,8 @@ def with_defaults(given: dict[str, Any], host: PreTrainedConfig, format_version:
 
 def host_length(host: PreTrainedConfig) -> int:
     """The furthest that the host's first stack was made to look."""
+    if limit := stacks_of(host)[0].limit:  # only: irregular
+        return limit
     return host_reach(host) or getattr(stack_config(host), "max_position_embeddings", None) or 4096
 
 

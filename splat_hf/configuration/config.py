@@ -203,6 +203,12 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         backbone = self.__dict__.get("backbone_config")
         return self if backbone is None else backbone.get_text_config(decoder=decoder, encoder=encoder)
 
+    def _get_generation_parameters(self) -> dict[str, Any]:  # only: irregular
+        """Transformers refuses these in a config unless its class declares them, as Whisper's and BART's do."""
+        found, backbone = super()._get_generation_parameters(), self.backbone_config
+        own = {name: value for name, value in found.items() if name in vars(self)}
+        return own | ({} if backbone is None else backbone._get_generation_parameters())
+
     def to_dict(self) -> dict[str, Any]:
         fields = super().to_dict()
         if self.backbone_config is not None:

@@ -64,7 +64,7 @@ def inputs(family, length=40):
     """Two rows. A wrapper's have an image of 16 tokens."""
     ids = tokens(2, length) % (IMAGE - 1)
     if family in WRAPPERS:
-        ids[:, 7:23] = IMAGE
+        ids[:, 6], ids[:, 7:23] = IMAGE - 1, IMAGE
         image = {"pixel_values": noise(2, 3, 24, 24)}
         if family == "qwen2_5_vl":
             image = {"pixel_values": noise(128, 24), "image_grid_thw": torch.tensor([[1, 8, 8]] * 2)}
@@ -120,6 +120,8 @@ def test_beams_on_a_padded_batch_are_the_same_without_a_cache_and_for_a_row_alon
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma3", "qwen2_5_vl", "t5"])
 def test_a_static_cache_and_drafted_tokens_equal_greedy_decoding(family):
     model, given = converted(family), {name: x[len(x) // 2 :] for name, x in prompt(family).items()}
+    if family == "t5":  # Transformers 5.17 gives its cache the encoder's depth, and cannot crop an unused layer
+        model = unaided(tiny_converted(host=tiny_host("t5", auto("t5"), num_layers=2), softmax_layers=[1, 3]))
     want = model.generate(**given, **GREEDY)
     assert torch.equal(model.generate(**given, **GREEDY, cache_implementation="static"), want)
     assert torch.equal(model.generate(**given, **GREEDY, prompt_lookup_num_tokens=3, max_matching_ngram_size=1), want)
@@ -225,6 +227,11 @@ def test_each_stack_names_its_own_limit():
     assert camembert(tokens(1, 300 - PAD - 1))[0].isfinite().all()
     with pytest.raises(ValueError, match=f"positions for {300 - PAD - 1}"):
         camembert(tokens(1, 300 - PAD))
+
+
+def test_no_head_of_whispers_decoder_gets_more_slots_than_it_has_positions():
+    config = SplatConfig(AutoConfig.for_model("whisper"), slot_shares=[[1000.0, 1, 1, 1, 1, 1], *[[1.0] * 6] * 3])
+    assert (config.slots, config.attached_options().head_slots(config.backbone_config)[0][0]) == (128, 448)
 
 
 def test_a_config_made_by_hand_is_surveyed_too():
