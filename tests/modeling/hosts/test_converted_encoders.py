@@ -51,8 +51,8 @@ def test_the_docs_list_the_tested_families_and_their_heads():
         return f"| `{family}` | {'decoder' if family in DECODERS else 'encoder'} | {heads} |"
 
     table = "\n".join(["| Family | Kind | Heads |", "|---|---|---|", *map(row, DECODERS + ENCODERS)])
-    text = (Path(__file__).parents[3] / "docs" / "converting.md").read_text(encoding="utf-8")
-    assert f"\n{table}\n\n" in text, f"docs/converting.md should hold:\n{table}"
+    text = (Path(__file__).parents[3] / "docs" / "hosts.md").read_text(encoding="utf-8")
+    assert f"\n{table}\n\n" in f"{text}\n", f"docs/hosts.md should hold:\n{table}"
 
 
 @pytest.mark.parametrize(
