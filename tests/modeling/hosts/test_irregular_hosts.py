@@ -121,7 +121,8 @@ def test_beams_on_a_padded_batch_are_the_same_without_a_cache_and_for_a_row_alon
 def test_a_static_cache_and_drafted_tokens_equal_greedy_decoding(family):
     model, given = converted(family), {name: x[len(x) // 2 :] for name, x in prompt(family).items()}
     if family == "t5":  # Transformers 5.17 gives its cache the encoder's depth, and cannot crop an unused layer
-        model = unaided(tiny_converted(host=tiny_host("t5", auto("t5"), num_layers=2), softmax_layers=[1, 3]))
+        host = tiny_host("t5", auto("t5"), num_layers=2, decoder_start_token_id=PAD)
+        model = unaided(tiny_converted(host=host, softmax_layers=[1, 3]))
     want = model.generate(**given, **GREEDY)
     assert torch.equal(model.generate(**given, **GREEDY, cache_implementation="static"), want)
     assert torch.equal(model.generate(**given, **GREEDY, prompt_lookup_num_tokens=3, max_matching_ngram_size=1), want)
