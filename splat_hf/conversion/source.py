@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,20 +17,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from ..configuration.stacks import is_decoder
-from ..evaluation.loading import load_config, load_tokenizer
+from ..evaluation.loading import copy_processor, load_config, load_tokenizer
 from ..modeling.hosts.families import input_kind
 from .attach import auto_class, check_head, no_head
 from .survey import check_host
 
 MOST_HASHED_BYTES = 2**32
-# Copied, since building a processor may need a library that converting does not, such as torchvision.
-PROCESSOR_FILES = (
-    "preprocessor_config",
-    "processor_config",
-    "video_preprocessor_config",
-    "chat_template",
-    "normalizer",
-)
 GENERATING = ("ImageTextToText", "Seq2SeqLM", "SpeechSeq2Seq", "CausalLM")
 
 
@@ -98,9 +89,7 @@ def save_companions(
         if tokenizer.chat_template:
             tokenizer.response_template = _response_template(tokenizer, config)
         tokenizer.save_pretrained(target)
-    for name in (f"{stem}.json" for stem in PROCESSOR_FILES):
-        if file := cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False):
-            shutil.copyfile(file, target / name)
+    copy_processor(source, target, revision)
     _copy_sentence_transformer_files(source, revision, target)
     for file in target.glob("sentence_*_config.json") if max_length else ():
         settings = json.loads(file.read_bytes())

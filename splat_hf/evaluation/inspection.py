@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from ..data.rows import Rows
+from ..modeling.hosts.families import input_kind
 from .health import measure_health
 from .loading import check_vocabulary, checked_length, is_encoder, load_config, load_model, load_tokenizer
 from .tables import print_table
@@ -35,6 +36,8 @@ def inspect_model(
     config = load_config(name)
     if config.model_type != "splat" or not config.splat_layers:
         raise ValueError(f"{name} has no splat layers. `splat-hf convert` makes a model that has.")
+    if config.backbone_config is not None and (reads := input_kind(config.backbone_config)) != "text":
+        raise ValueError(f"`inspect` runs text through a model, and {name} reads {reads}.")
     budget = getattr(config, "slots", 0) if slots is None else slots
     length = checked_length(config, length, min(max(TOKENS_A_SLOT * budget, LEAST_TOKENS), MOST_TOKENS))
     reader = load_tokenizer(tokenizer or name, padding=False)

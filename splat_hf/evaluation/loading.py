@@ -1,15 +1,34 @@
 """Load a Splat checkpoint, or the softmax model that it is compared with."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
+from transformers.utils import cached_file
 
 from ..export.hub import HUB_ID, is_local
 from ..modeling.hosts.families import position_limit
 
 MAX_LENGTH = 2**22
+# Copied, since building a processor may need a library that converting does not, such as torchvision.
+PROCESSOR_FILES = (
+    "preprocessor_config",
+    "processor_config",
+    "video_preprocessor_config",
+    "chat_template",
+    "normalizer",
+)
 
 
 def load_config(name: str, revision: str | None = None) -> Any:
@@ -47,6 +66,24 @@ def load_tokenizer(name: str, padding: bool = True, revision: str | None = None)
             raise ValueError(f"The tokenizer of {name} has neither a pad nor an end-of-text token.")
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def copy_processor(source: str, target: Path, revision: str | None = None) -> None:
+    """Copy the settings by which a model's images or audio are read, if it has any."""
+    for name in (f"{stem}.json" for stem in PROCESSOR_FILES):
+        if file := cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False):
+            shutil.copyfile(file, target / name)
+
+
+def language_head(config: Any) -> Any:
+    """The Auto class that gives a decoder its language-model head, inside its wrapper if it also reads images."""
+    host = getattr(config, "backbone_config", None) or config
+    wrapped = host is not config or type(host) not in MODEL_FOR_CAUSAL_LM_MAPPING  # a plain one may load unwrapped
+    return (
+        AutoModelForImageTextToText
+        if wrapped and type(host) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        else AutoModelForCausalLM
+    )
 
 
 def load_model(

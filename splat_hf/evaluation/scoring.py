@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from ..data.labelled import LABELLED_TASKS, labelled_collator
 from ..data.tokens import batched, opening_tokens
-from .loading import check_vocabulary, checked_length, is_encoder, load_model, load_tokenizer
+from .loading import check_vocabulary, checked_length, is_encoder, language_head, load_model, load_tokenizer
 from .perplexity import token_losses
 from .prediction import predict, predict_targets
 from .recall import needle_recall
@@ -73,7 +72,7 @@ def _score_language(request: Request) -> dict[str, Scores]:
                 scores.setdefault(name, {})[length] = _recall(model, tokenizer, filler.tolist(), length, kind, request)
         return scores
 
-    return {role: measure(_load(AutoModelForCausalLM, request, role)) for role in request.names}
+    return {role: measure(_load(language_head(request.configs[role]), request, role)) for role in request.names}
 
 
 def _window_losses(model: Any, text: Tensor, length: int, opening: list[int]) -> list[Tensor]:

@@ -10,11 +10,11 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from ..configuration.config import SplatConfig
 from ..data.labelled import LABELLED_TASKS
 from ..evaluation.health import splat_modules
-from ..evaluation.loading import check_stacks, is_encoder, load_config
+from ..evaluation.loading import check_stacks, is_encoder, language_head, load_config
 from .arguments import Recipe, read_mapping
 from .lora import lora_config
 
-HEADS = {"causal_lm": "CausalLM", "masked_lm": "MaskedLM"} | {name: task.head for name, task in LABELLED_TASKS.items()}
+HEADS = {"masked_lm": "MaskedLM"} | {name: task.head for name, task in LABELLED_TASKS.items()}
 
 
 def build_config(recipe: Recipe, tokenizer: Any, classes: list[str] | None) -> Any:
@@ -56,7 +56,11 @@ def _with_known_order(classes: list[str], config: Any) -> list[str]:
 def build_model(recipe: Recipe, config: Any, weights: str | None = None) -> Any:
     """The model, with only what `recipe.tune` names left trainable. `weights` is a checkpoint of the same run."""
     unset_hf_deepspeed_config()  # under ZeRO-3 the weights would be born as empty shards; Trainer shards them later
-    auto = getattr(transformers, f"AutoModelFor{HEADS[recipe.task]}")
+    auto = (
+        language_head(config)
+        if recipe.task == "causal_lm"
+        else getattr(transformers, f"AutoModelFor{HEADS[recipe.task]}")
+    )
     if recipe.model is None and weights is None:
         return auto.from_config(config, dtype=recipe.dtype)
     # Trainer's own resume ignores the key renames of plain models such as GPT-NeoX, so the weights are loaded here.

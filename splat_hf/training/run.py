@@ -13,7 +13,7 @@ from huggingface_hub import HfApi
 from transformers import Trainer, TrainingArguments, set_seed
 
 from ..data.labelled import LABELLED_TASKS
-from ..evaluation.loading import checked_length, load_config, load_tokenizer
+from ..evaluation.loading import checked_length, copy_processor, load_config, load_tokenizer
 from ..evaluation.prediction import head_logits
 from ..evaluation.tables import finite
 from ..export.card import write_card
@@ -197,6 +197,8 @@ def _publish(
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
         model.save_pretrained(staging)
         trainer.processing_class.save_pretrained(staging)
+        if recipe.model and hasattr(model.config, "vision_config"):
+            copy_processor(recipe.model, Path(staging))
         write_card(
             staging,
             base_model=recipe.model,

@@ -6,8 +6,8 @@ import datasets
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import tiny_host, tiny_tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM
+from tiny import tiny_converted, tiny_host, tiny_tokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from workflow import QUIET, ROOT, SMALL, changed, flags, largest_difference, python, run, weights
 
 from splat_hf.cli import main
@@ -141,6 +141,21 @@ def test_a_lora_trained_on_bfloat16_weights_is_saved_whole(files, tmp_path):
     assert (update - 2 * up @ down).norm() < 0.01 * update.norm()
     gate = "model.layers.0.self_attn.splat.gate_bias"  # near 3, where bfloat16 has steps of 0.016
     assert (weights(tmp_path)[gate] != weights(files.llama)[gate].bfloat16()).all()
+
+
+def test_a_model_that_also_reads_images_trains_on_text_and_keeps_its_processor(tmp_path, capsys):
+    source, data = tmp_path / "source", tmp_path / "row.jsonl"
+    for part in (tiny_converted("llava", AutoModelForImageTextToText), tiny_tokenizer()):
+        part.save_pretrained(source)
+    (source / "processor_config.json").write_text('{"patch_size": 6}')
+    data.write_text(json.dumps({"text": "x" * 31}))
+    results = run(tmp_path / "out", model=source, data=data, eval_data=data, tune="lora")
+    assert (tmp_path / "out" / "processor_config.json").read_text() == '{"patch_size": 6}'
+    assert (names := changed(source, tmp_path / "out")) and all("language_model" in name for name in names)
+    capsys.readouterr()
+    main(["eval", str(tmp_path / "out"), "--data", str(data), "--length", "32", "--json"])
+    scores = json.loads(capsys.readouterr().out)["model"]
+    assert scores["perplexity"]["32"] == pytest.approx(results["eval_perplexity"], rel=1e-4)
 
 
 def test_a_chat_is_trained_on_the_assistants_turns_unless_told_otherwise(files, tmp_path):
