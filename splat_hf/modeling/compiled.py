@@ -26,7 +26,7 @@ def with_compiled_step(model: Any, options: dict[str, Any]) -> Callable[..., Any
             return model._call_impl(*args, **kwargs)
         # Copies, since a view of a longer row would be guarded by its stride.
         inputs = {name: kwargs[name].flatten().clone().view(-1, 1) for name in ("input_ids", "position_ids")}
-        seen, count = layers[0].seen, torch.tensor(layers[0].seen)
+        seen, count = layers[0].seen, inputs["input_ids"].new_full((), layers[0].seen)
         try:
             for layer, module in zip(layers, modules, strict=True):
                 layer.given_step, layer.seen = _next_step(layer, module.splat, module.splat_site), count

@@ -1,9 +1,10 @@
 """What stock `generate()` needs to know about splat layers."""
 
 import copy
+from itertools import product
 from typing import Any
 
-from transformers import Cache, CompileConfig
+from transformers import CompileConfig
 
 from .cache import carried_cache, state_layer
 from .compiled import with_compiled_step
@@ -14,28 +15,28 @@ CPU_PIECE, DEVICE_PIECE = 1536, 16384  # tokens of a prompt
 class SplatGenerationMixin:
     """Puts the splat layers into the cache before the first forward pass, so that assisted decoding can record."""
 
-    config: Any
-
     def _prepare_cache_for_generation(
-        self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+        self: Any, generation_config: Any, model_kwargs: dict[str, Any], generation_mode: Any, *args: Any, **kwargs: Any
     ) -> None:
-        super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
-        for cache in model_kwargs.values():  # its name differs between Transformers versions
-            if isinstance(cache, Cache):
-                for index in self.config.cached_layers:
-                    layer = state_layer(cache, index)
-                    layer.record_past = bool(generation_config.is_assistant)
+        settings, drafting = generation_config, bool(generation_config.is_assistant)  # this call's own copy
+        if "_compiled_config" in vars(self) and not drafting and generation_mode != "assisted_generation":
+            settings.compile_config = settings.compile_config or self._compiled_config
+            if not (settings.cache_implementation or carried_cache(model_kwargs)):
+                settings.cache_implementation = "static"
+        super()._prepare_cache_for_generation(settings, model_kwargs, generation_mode, *args, **kwargs)  # type: ignore[misc]
+        for cache, index in product(carried_cache(model_kwargs).values(), self.config.cached_layers):
+            state_layer(cache, index).record_past = drafting
 
     def compile_decoding(self: Any, **options: Any) -> None:
         """Compile the decode step on its first use. `options` are the fields of Transformers' `CompileConfig`."""
         config = CompileConfig(**options)
         host = self.config.backbone_config  # only: converted
         alone = host is not None and not host.is_encoder_decoder and host.get_text_config() is host  # only: converted
-        if alone and len(self.config.splat_layers) == host.num_hidden_layers:  # only: converted
+        if alone and self.config.window and len(self.config.splat_layers) == host.num_hidden_layers:  # only: converted
             self._compiled_call_impl = with_compiled_step(self, config.to_dict())
             return
         config._compile_all_devices = True  # a layer that keeps keys needs Transformers' static cache
-        self.generation_config.update(cache_implementation="static", compile_config=config)
+        self._compiled_config = config  # not in the generation config, which is saved
 
     def get_compiled_call(self: Any, compile_config: Any) -> Any:
         """The call that allocates a static cache's states runs eagerly, or they would belong to a CUDA graph."""
@@ -48,7 +49,7 @@ class SplatGenerationMixin:
         return call
 
     def _prefill(  # only: converted
-        self, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+        self: Any, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         """Read a long prompt in pieces, where that gives the same result: the host's activations grow with a piece."""
         size, host = CPU_PIECE if input_ids.is_cpu else DEVICE_PIECE, self.config.backbone_config
@@ -67,11 +68,10 @@ class SplatGenerationMixin:
             generation_config.prefill_chunk_size = size
         return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
 
-    def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
+    def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Left recording, the cache would keep a copy of its state for each later step."""
         try:
             return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
         finally:
-            for cache in carried_cache(kwargs).values():
-                for index in self.config.cached_layers:
-                    state_layer(cache, index).stop_recording()
+            for cache, index in product(carried_cache(kwargs).values(), self.config.cached_layers):
+                state_layer(cache, index).stop_recording()

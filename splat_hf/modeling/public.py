@@ -95,10 +95,11 @@ class SplatPreTrainedModel(SavingMixin, PreTrainedModel):
             raise ValueError("Splat models have no tensor or pipeline parallelism. Use `device_map`, or FSDP.")
         return super().prepare_distribute_model(distributed_config, *args, **kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         # Pickle cannot find a class made on demand by its name.
         public = next(base for base in type(self).__mro__ if getattr(base, "host_class", None) is None)
-        return _blank, (public, self.config), self.__getstate__()
+        # A compiled call is bound to this model's weights, so a copy starts without one.
+        return _blank, (public, self.config), {k: x for k, x in self.__getstate__().items() if "_compile" not in k}
 
 
 def _blank(public: type[SplatPreTrainedModel], config: SplatConfig) -> SplatPreTrainedModel:

@@ -66,6 +66,8 @@ class CausalAttachedAttention(AttachedAttention):
             call = call._replace(layout=call.layout.part(tokens=slice(count)), teacher=None)
         tokens, cache, compiling = compacted(query, key, value, call), call.cache, torch.compiler.is_compiling()
         seen, limit = (0, NEVER) if cache is None else (cache.seen, (cache.static_length or NEVER) % (NEVER + 1))
+        if limit < NEVER and self.window:  # the state is sized for that many tokens; drafts may run past the end
+            torch._assert_async(torch.as_tensor(seen + (cache.record_past or count) <= limit), "Static cache is full")
         if torch.compiler.is_exporting() or (cache is not None and (cache.is_compileable or cache.given_step)):
             seen = limit  # its size is fixed, and it counts in a tensor
         state, room = self.fitting(state, tokens.value, cache), self.store.room()
@@ -144,7 +146,8 @@ class CausalAttachedAttention(AttachedAttention):
     def next_step(self, cache: Any, state: State, end: int, rotary: Rotary | None) -> Any:
         """`_plan` for one live token that continues its document, taken from a longer one that the cache keeps."""
         version = sum(x._version for x in self._parameters.values() if x is not None and not x.is_inference())
-        if not cache.planned or cache.planned_with != version or self.prepared is None:
+        dtype = self.prepared and self.prepared[1].value_map.dtype  # another cache may have planned since
+        if not cache.planned or cache.planned_with != version or dtype != state["keys"].dtype:
             steps, cache.planned_with = self.store.horizon(end, self.short_plans), version
             (cache.plan, self.prepared), cache.planned = self._plan(state, end, steps, None, rotary), steps
         cache.planned -= 1

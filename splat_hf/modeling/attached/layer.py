@@ -159,7 +159,7 @@ class AttachedAttention(nn.Module):
         with no_autocast(frame):
             logits = frame @ anchors.mT.unsqueeze(1)
         frame = torch.cat([frame, self.strength[:, frames], logits, -logits], dim=-1)
-        center, frame = (x.flatten(0, 1).to(matmul_dtype(like)) for x in (self.center[:, frames], frame))
+        center, frame = (x.flatten(0, 1).to(matmul_dtype(like)) for x in (self.center[:, frames].clone(), frame))
         return Address(center, frame, angles)
 
     def address_keys(self, key: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor]:

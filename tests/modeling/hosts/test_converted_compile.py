@@ -1,10 +1,13 @@
 """Converted models under `torch.compile`."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from tiny import tiny_converted, tiny_host, tokens
 from torch.testing import assert_close
-from transformers import AutoModel, CompileConfig, StaticCache
+from transformers import AutoModel, CompileConfig, GenerationConfig, StaticCache
 
 from splat_hf.modeling.cache import carried_cache, state_layer
 
@@ -72,6 +75,22 @@ def test_compiled_decoding_gives_the_eager_result_and_a_cache_that_goes_on(famil
     with torch.no_grad():
         rest = model(expected.sequences[:, 16:-1], **carried_cache(found)).logits[:, -1]
     assert_close(rest.argmax(-1), expected.sequences[:, -1])
+
+
+def test_decoding_that_compiles_on_a_static_cache_leaves_turns_copies_and_saving_as_they_were(tmp_path):
+    """With no window there is nothing to plan, so this model takes a static cache, as a hybrid does."""
+    model, graphs = tiny_converted(host=tiny_host(num_hidden_layers=1), softmax_layers=[], window=0, sinks=0), []
+    expected = greedy(model, tokens(1, 5), 6)
+    model.compile_decoding(**counting(graphs))
+    first = greedy(model, tokens(1, 5), 3, max_cache_len=12)
+    second = greedy(model, first.sequences, 3, **carried_cache(first))
+    assert len(graphs) == 1
+    assert_close(first.logits + second.logits, expected.logits, atol=1e-4, rtol=1e-4)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        twin.lm_head.weight.data.zero_()
+        assert not greedy(twin, tokens(1, 5), 3).logits[-1].any()
+    model.save_pretrained(tmp_path)
+    assert GenerationConfig.from_pretrained(tmp_path).cache_implementation is None
 
 
 def test_a_compiled_step_names_the_position_limit():
