@@ -38,7 +38,8 @@ def what_to_train(host: PreTrainedModel, recipe: Recipe) -> str | None:
     needless = is_decoder(host.config) and not recipe.max_length
     # A task's head was fitted to the weights as they are, and then keeps its answers on inputs that fit the window.
     tuned = type(host).__name__.endswith(("Classification", "QuestionAnswering", "MultipleChoice"))
-    return recipe.train or (None if needless else "splat" if offloaded or tuned else "full")
+    kept = offloaded or tuned or recipe.max_length  # a longer table must leave short inputs as they were
+    return recipe.train or (None if needless else "splat" if kept else "full")
 
 
 def train_conversion(

@@ -71,6 +71,8 @@ def test_a_sentence_transformer_and_its_tokenizer_follow_and_name_the_limit(text
     )
     model = SentenceTransformer(str(tmp_path / "out"), device="cpu", trust_remote_code=True)
     assert model.max_seq_length == AutoTokenizer.from_pretrained(tmp_path / "out").model_max_length == 128
+    source = SentenceTransformer(str(tmp_path / "source"), device="cpu")
+    assert_close(*(each.encode("abc", convert_to_tensor=True) for each in (model, source)))
     first, late, beyond = model.encode(["a" * 200, "a" * 120 + "b" * 80, "a" * 128 + "b" * 72], convert_to_tensor=True)
     assert torch.allclose(first, beyond, atol=1e-5) and not torch.allclose(first, late, atol=1e-3)
     model.max_seq_length = 200
