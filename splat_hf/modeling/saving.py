@@ -57,6 +57,9 @@ class SavingMixin(ShipsCode):
         """Some hosts rename keys between file and model, looked up by class name, which all our hosts share."""
         renames = get_checkpoint_conversion_mapping(self.host_class.__name__)
         renames = renames or get_checkpoint_conversion_mapping((self.config.backbone_config or self.config).model_type)
+        if hasattr(self.config, "splat_stacks"):  # only: irregular
+            # Qwen2-VL's trunk would take its tower's keys for those of its language model.
+            renames = [x for x in renames or [] if not getattr(x, "prefix_to_add", None)]
         # Llama's question head, and those like it, call the trunk `transformer`. Their other heads call it `model`.
         other = {"model": "transformer", "transformer": "model"}.get(self.base_model_prefix)
         if other and not hasattr(self, other) and "QuestionAnswering" in f"{type(self)}{self.config.architectures}":

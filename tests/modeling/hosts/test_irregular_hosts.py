@@ -159,6 +159,13 @@ def test_a_wrappers_tower_is_left_as_it_is(family):
     assert len(names) == 3 and all("language_model" in name for name in names)
 
 
+@pytest.mark.parametrize("family", [*WRAPPERS, *SEQ2SEQ])
+def test_its_trunk_loads_from_the_checkpoint_of_its_head(family, tmp_path):
+    converted(family).save_pretrained(tmp_path)
+    _, found = transformers.AutoModel.from_pretrained(tmp_path, output_loading_info=True)
+    assert not found["missing_keys"] and all("lm_head" in name or "logits" in name for name in found["unexpected_keys"])
+
+
 @pytest.mark.parametrize("family", SEQ2SEQ)
 def test_an_encoder_decoders_own_cache_is_bounded_and_pieces_equal_one_pass(family):
     model, given = converted(family, softmax_layers=()), inputs(family)
