@@ -59,7 +59,7 @@ def extend_positions(host: Any, max_length: int) -> None:
         for key, buffer in module.named_buffers(recurse=False):
             if buffer.shape != getattr(new, key).shape:
                 setattr(module, key, getattr(new, key).to(buffer))
-    host.config.max_position_embeddings = rows
+    host.config.max_position_embeddings, host.config.splat_chunks = rows, [limit, chunk]
     for stack in getattr(host.config, "splat_stacks", []):
         stack["limit"] = max_length if stack["limit"] == limit else stack["limit"]
 

@@ -47,6 +47,17 @@ def test_each_token_of_a_long_input_has_the_position_at_which_the_teacher_reads_
     assert (~same).nonzero()[:, 0].tolist() == [19, 69]  # the old table's last row, and the closing token
 
 
+@torch.no_grad()
+def test_the_memorys_mass_does_not_grow_with_a_long_row_nor_with_its_padding():
+    model = convert(tiny_host("bert", AutoModel, max_position_embeddings=100), window=4, max_length=1600)
+    found, live = [], torch.arange(1600) < torch.tensor([[100], [400], [1600]])
+    layer = model.encoder.layer[0].attention.self.splat
+    layer.register_forward_pre_hook(lambda _, args: found.append(layer.read(*args).mass[:, :, :100]))
+    model(tokens(1, 1600).expand(3, -1), live)
+    masses = found[0].mean(dim=(1, 2, 3))
+    assert_close(masses, masses[:1].expand(3), atol=0, rtol=0.2)
+
+
 @pytest.mark.parametrize("length", [21, 29, 30, 45])
 @torch.no_grad()
 def test_a_language_model_that_is_read_in_chunks_predicts_each_token_from_those_before_it(length):

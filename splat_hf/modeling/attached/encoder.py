@@ -1,6 +1,6 @@
 """The attached layer of an encoder: a window on both sides, and a splat read of the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -19,10 +19,16 @@ GROUP_TOKENS = 2048
 
 
 class EncoderAttachedAttention(AttachedAttention):
-    """Tokens less than `window` apart attend exactly. With no window the layer is pure splat."""
+    """Tokens less than `window` apart attend exactly. With no window the layer is pure splat.
 
-    def __init__(self, query_heads: int, key_heads: int, head_dim: int, options: AttachedOptions) -> None:
+    An extended host has `chunks`: the length that its teacher takes, and that of the chunks in which it reads more.
+    """
+
+    def __init__(
+        self, query_heads: int, key_heads: int, head_dim: int, options: AttachedOptions, chunks: Sequence[int] = ()
+    ) -> None:
         super().__init__(query_heads, key_heads, head_dim, options)
+        self.chunks = chunks
         self.reset_parameters()
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
@@ -58,6 +64,9 @@ class EncoderAttachedAttention(AttachedAttention):
         near, log_total = self._read_near(query, key, value, live, call) if self.window else (None, None)
         query_codes, appetite, key_codes, weight = self.address_apart(query, key, call.rotary)
         appetite = appetite.contiguous()  # as a view it would keep the framed queries alive
+        if self.chunks:  # a long row writes the mass of one chunk, or its gates would open with its length
+            count = live.sum(dim=1)[:, None, None, None]
+            weight = weight * torch.where(count > self.chunks[0], self.chunks[1] / count, 1).to(weight.dtype)
         written = pad(value.to(key_codes.dtype), (0, 1), value=1.0).mul_(weight * writes)  # the ones sum to the mass
         far = sum_beyond(query_codes, key_codes, written, self.window).to(state_dtype(value))
         return Reads(near, log_total, far[..., :-1], far[..., -1:], appetite, reaches, key_codes, writes)

@@ -149,7 +149,7 @@ def new_layer(module: Any, options: AttachedOptions, slots: list[int]) -> Attach
         capped = module.splat_site.embedding is not None and reach is None
         layer = CausalAttachedAttention(*sizes, slots=slots, cap=cap if capped else None, reach=reach)
     if not stack.causal:  # only: encoder
-        layer = EncoderAttachedAttention(*sizes)
+        layer = EncoderAttachedAttention(*sizes, getattr(module.config, "splat_chunks", ()))
     weight = next(module.parameters())
     # An offloaded host keeps its weights on the meta device between calls.
     hook = getattr(module, "_hf_hook", None)
