@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
@@ -34,6 +33,8 @@ def check_extension(host: PreTrainedConfig, max_length: int) -> None:
 
 def extend_positions(host: Any, max_length: int) -> None:
     """Give `host` itself positions for `max_length` tokens. Its own constructor tells what grows with them."""
+    from accelerate import init_empty_weights  # `import splat_hf` does not need it
+
     limit = position_limit(host.config)
     assert limit is not None
     rows = host.config.max_position_embeddings + max_length - limit

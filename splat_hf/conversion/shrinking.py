@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig
 
@@ -54,6 +53,8 @@ def _shrunken(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _running(config: PreTrainedConfig) -> tuple[Any, dict[str, Tensor]]:
+    from accelerate import init_empty_weights  # `import splat_hf` does not need it
+
     with init_empty_weights(include_buffers=False):
         host = AutoModel.from_config(config, **PLAIN).eval()
     if sum(weight.numel() for weight in host.parameters()) > MOST_WEIGHTS:

@@ -39,7 +39,7 @@ def convert(monkeypatch):
     report = SimpleNamespace(before_distillation=None, finish=lambda model: {"rows": 1})
     monkeypatch.setattr(checkpoint, "Report", lambda: report)
     monkeypatch.setattr(checkpoint, "save_report", save_report)
-    return lambda: checkpoint.convert_checkpoint("host", Path("out"), ["data"], Recipe(**OPTIONS), None, None)
+    return lambda: checkpoint.convert_checkpoint("host", Path("out"), ["data"], Recipe(**OPTIONS), None, None, None)
 
 
 def contents(folder="out"):
@@ -141,10 +141,10 @@ def test_a_run_that_saved_nothing_binds_no_later_one(convert):
 
 
 def test_what_comes_from_the_hub_is_known_by_its_commit(monkeypatch):
-    monkeypatch.setattr(source, "cached_file", lambda name, file: f"cache/snapshots/abc/{file}")
+    monkeypatch.setattr(source, "cached_file", lambda name, file, revision: f"cache/snapshots/{revision}/{file}")
     monkeypatch.setattr(source, "dataset_info", {"you/text": SimpleNamespace(sha="def")}.get)
     monkeypatch.setattr(source, "is_offline_mode", lambda: False)
-    versions = source.input_versions("you/model", ["you/text:part"], Path("out"))
+    versions = source.input_versions("you/model", "abc", ["you/text:part"], Path("out"))
     assert versions == {"version of you/model": "abc", "version of you/text:part": "def"}
 
 
