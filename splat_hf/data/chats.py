@@ -104,9 +104,8 @@ def render_chat(chat: Chat, tokenizer: Any) -> tuple[str, list[range]]:
         return prompt + completion, [range(len(prompt), len(prompt + completion))]
 
     def render(turns: list[dict[str, Any]], prompting: bool = False) -> str:
-        settings = chat["settings"] | {"add_generation_prompt": prompting, "tokenize": False}
         try:
-            return tokenizer.apply_chat_template(turns, **settings)
+            return _templated(tokenizer, turns, chat["settings"] | {"add_generation_prompt": prompting})
         except (TemplateError, TypeError, ValueError) as error:
             raise ValueError(f"{where}: the chat template refuses this chat: {error}") from None
 
@@ -115,7 +114,9 @@ def render_chat(chat: Chat, tokenizer: Any) -> tuple[str, list[range]]:
         if not turn["weight"]:
             continue
         swapped, calls = [*turns[:index], {"role": "assistant", "content": STAND_IN}], turn.get("tool_calls", ())
-        head, _, tail = render(swapped).rpartition(STAND_IN)
+        head, shown, tail = render(swapped).rpartition(STAND_IN)
+        if not shown:
+            raise ValueError(f"{where}: the chat template leaves the assistant's text out. Use another template.")
         marker = re.match(r"\s*\S+|\s*", tail)[0]  # type: ignore[index]
         # A template may refuse a tool's result that follows no call, so a call is first sought as it ends a chat.
         ending = render(turns[: index + 1]) if calls else ""
@@ -146,10 +147,16 @@ def render_chat(chat: Chat, tokenizer: Any) -> tuple[str, list[range]]:
 def turn_marks(tokenizer: Any) -> list[list[int]] | None:
     """The template's tokens before a chat's first question, before an answer, and before the next question."""
     turns = [{"role": role, "content": STAND_IN} for role in ("user", "assistant", "user")]
-    marks = (
-        tokenizer.apply_chat_template(turns, tokenize=False).split(STAND_IN)[:3] if tokenizer.chat_template else [""]
-    )
+    marks = _templated(tokenizer, turns, {}).split(STAND_IN)[:3] if tokenizer.chat_template else [""]
     return tokenizer(marks, add_special_tokens=False).input_ids if len(marks) == 3 and all(marks) else None
+
+
+def _templated(tokenizer: Any, turns: list[dict[str, Any]], settings: dict[str, Any]) -> str:
+    """A template for images may take only a list of parts, and leave out any content that is a string."""
+    settings = settings | {"tokenize": False}
+    if STAND_IN not in tokenizer.apply_chat_template([{"role": "user", "content": STAND_IN}], **settings):
+        turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+    return tokenizer.apply_chat_template(turns, **settings)
 
 
 def _shared(first: str, second: str) -> int:

@@ -5,6 +5,7 @@ import datasets
 import pytest
 from tiny import tiny_tokenizer
 
+from splat_hf.data.chats import turn_marks
 from splat_hf.data.rows import Rows
 from splat_hf.training.examples import packed_examples
 
@@ -136,6 +137,12 @@ def test_the_labels_are_what_the_model_must_write_after_its_prompt_in_order_to_s
     assert pack(template, {"messages": turns(*"abcd")})[0][1] == scored
 
 
+def test_a_template_that_takes_only_parts_is_given_parts(pack):
+    template = UNTAGGED.replace("{{ turn.content }}", "{% for part in turn.content %}{{ part.text }}{% endfor %}")
+    assert pack(template, {"messages": turns(*"abcd")}) == pack(UNTAGGED, {"messages": turns(*"abcd")})
+    assert turn_marks(chat_tokenizer(template)) == turn_marks(chat_tokenizer(UNTAGGED)) is not None
+
+
 def test_a_template_may_refuse_a_result_that_follows_no_call(pack):
     strict = "{% for turn in messages if turn.role == 'tool' and not messages[1].tool_calls %}"
     strict += "{{ raise_exception('no call') }}{% endfor %}"
@@ -170,6 +177,7 @@ def test_a_chat_that_fits_in_a_row_is_not_split_and_a_long_one_loses_no_answer(p
         (UNTAGGED, [{"role": "user", "text": "a"}, turns("a", "b")[1]], "line 2: expected turns"),
         (UNTAGGED, turns("a", "\ud83d"), "line 2: half of a character"),
         (UNTAGGED, [*turns("a"), {"role": "assistant", "tool_calls": [CALL]}], "line 2: .* leaves tool calls out"),
+        ("{{ messages[0].content }}", turns("a", "b"), "line 1: .* leaves the assistant's text out"),
         ("{{ raise_exception('no') }}", turns("a", "b"), "line 1: the chat template refuses"),
     ],
 )
