@@ -14,6 +14,7 @@ import transformers
 from huggingface_hub import dataset_info, is_offline_mode, snapshot_download
 from safetensors.torch import save_file
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.utils import cached_file
 
 from ..configuration.stacks import is_decoder
@@ -90,11 +91,22 @@ def save_companions(
             tokenizer.response_template = _response_template(tokenizer, config)
         tokenizer.save_pretrained(target)
     copy_processor(source, target, revision)
+    if (file := target / "preprocessor_config.json").exists():
+        settings = _processor_names(source, revision, config) | json.loads(file.read_bytes())
+        file.write_text(json.dumps(settings, indent=2), encoding="utf-8")
     _copy_sentence_transformer_files(source, revision, target)
     for file in target.glob("sentence_*_config.json") if max_length else ():
         settings = json.loads(file.read_bytes())
         if "max_seq_length" in settings:  # without it, the tokenizer's length holds
             file.write_text(json.dumps(settings | {"max_seq_length": max_length}, indent=2), encoding="utf-8")
+
+
+def _processor_names(source: str, revision: str | None, config: PreTrainedConfig) -> dict[str, str]:
+    """An older file names no class, and leaves the Auto classes to go by `model_type`, which changes."""
+    fields = {} if input_kind(config) == "text" else load_preprocessor(source, revision, config).to_dict()
+    names = {key: fields.get(key) for key in ("image_processor_type", "feature_extractor_type")}
+    names["processor_class"] = PROCESSOR_MAPPING_NAMES.get(config.model_type)
+    return {key: name for key, name in names.items() if name}
 
 
 def _response_template(tokenizer: Any, config: PreTrainedConfig) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import json
 
+import huggingface_hub.constants
 import numpy
 import pytest
 import soundfile
@@ -13,6 +14,7 @@ from transformers import AutoConfig
 
 from splat_hf import convert
 from splat_hf.cli import main
+from splat_hf.conversion.source import load_host_config, save_companions
 
 SIZES = {"window": 4, "num_anchors": 8}
 
@@ -67,6 +69,44 @@ def test_an_encoder_of_any_input_ends_closer_to_its_teacher_than_a_plain_window(
     maps = [weight for name, weight in model.named_parameters() if name.endswith("value_map")]
     assert len(maps) == len(model.config.splat_layers) and all(weight.any() for weight in maps)
     assert (tmp_path / "out" / ("tokenizer.json" if family == "t5" else "preprocessor_config.json")).exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "auto"), [("vit", "ImageProcessor"), ("wav2vec2", "FeatureExtractor"), ("clip", "Processor")]
+)
+def test_a_processor_whose_file_names_no_class_is_still_its_teachers(family, auto, tmp_path):
+    host, source, out = tiny_host(family, transformers.AutoModel), tmp_path / "source", tmp_path / "out"
+    for part in host.config, *[tiny_tokenizer()] * (family == "clip"):
+        part.save_pretrained(source)
+    (source / "preprocessor_config.json").write_text('{"do_normalize": false}')
+    convert(host).config.save_pretrained(out)
+    save_companions(str(source), None, load_host_config(str(source), None), out, None)
+    got, want = (getattr(transformers, f"Auto{auto}").from_pretrained(folder) for folder in (out, source))
+    assert type(got) is type(want) and not getattr(got, "image_processor", got).do_normalize
+
+
+def test_the_weights_and_the_tokenizer_come_from_the_revision(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    (repository := tmp_path / "models--you--teacher").joinpath("refs").mkdir(parents=True)
+    for depth, branch in enumerate(["main", "older"], 1):
+        (repository / "refs" / branch).write_text(commit := str(depth) * 40)
+        host, tokenizer = tiny_host(num_hidden_layers=depth), tiny_tokenizer()
+        tokenizer.model_max_length = 1000 * depth
+        for part in host, tokenizer:
+            part.save_pretrained(repository / "snapshots" / commit)
+    options = [
+        "--revision=older",
+        f"--data={data / 'text.txt'}",
+        "--window=4",
+        "--slots=0",
+        "--length=16",
+        "--tokens=16",
+    ]
+    main(["convert", "you/teacher", str(tmp_path / "out"), *options])
+    weights = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
+    assert all(torch.equal(weights[name], weight) for name, weight in host.state_dict().items())
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").model_max_length == 2000
 
 
 def test_a_wrapper_is_calibrated_on_text_and_keeps_its_towers_and_processor(data, tmp_path):
