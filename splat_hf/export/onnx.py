@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import transformers
 from filelock import FileLock, Timeout
@@ -54,7 +55,7 @@ def export_onnx(model: Any, output: Path, add_files: Callable[[Path], None], say
     with _staged(output) as folder:
         add_files(folder)
         with _explained(model):
-            module = WithState(model) if model.can_generate() else OnePass(model)
+            module = WithState(model) if model.can_generate() else OnePass(model, _image_size(model, folder))
             graph = graph_of(module, say)
         graph.metadata_props.update({name: json.dumps(x) for name, x in _metadata(model).items()})
         ir.save(graph, folder / GRAPH, external_data=WEIGHTS)
@@ -62,6 +63,16 @@ def export_onnx(model: Any, output: Path, add_files: Callable[[Path], None], say
         say("Checking onnxruntime against torch")
         with _explained(model):
             return check(folder / GRAPH, module)
+
+
+def _image_size(model: Any, folder: Path) -> list[int] | None:
+    """The height and width that the folder's image processor gives, if it has one. DINOv2's config states others."""
+    host = model.config.get_text_config()
+    if input_kind(host) != "images" or not any(folder.glob("*processor_config.json")):
+        return None
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    image = np.zeros((256, 256, host.num_channels), np.uint8)
+    return list(processor(image, input_data_format="channels_last").pixel_values[0].shape[1:])
 
 
 def _metadata(model: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 Shapes: B batch, T new tokens, H key/value heads, D head width.
 """
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -26,9 +27,9 @@ class OnePass(nn.Module):
 
     has_state = False
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, image_size: Sequence[int] | None = None) -> None:
         super().__init__()
-        self.model, self.host = model, model.config.get_text_config()
+        self.model, self.host, self.image_size = model, model.config.get_text_config(), image_size
         self.is_converted = model.config.backbone_config is not None
         self.eval()
 
@@ -36,7 +37,8 @@ class OnePass(nn.Module):
         """Random inputs. Each row after the first ends in padding."""
         host, generator = self.host, torch.Generator().manual_seed(length)
         if input_kind(host) == "images":
-            size = host.image_size if isinstance(host.image_size, list | tuple) else [host.image_size] * 2
+            size = self.image_size or host.image_size
+            size = [size] * 2 if isinstance(size, int) else size
             return {"pixel_values": torch.randn(batch, host.num_channels, *size, generator=generator)}
         mask = torch.arange(length) * batch < length * torch.arange(batch, 0, -1).unsqueeze(1)
         ids = torch.randint(host.vocab_size, mask.shape, generator=generator)

@@ -15,7 +15,7 @@ import pytest
 import torch
 from filelock import FileLock
 from tiny import EOS, PAD, tiny_converted, tiny_host, tiny_tokenizer, tokens
-from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification, BitImageProcessor
 
 from splat_hf import SplatConfig, SplatForCausalLM
 from splat_hf.cli import main
@@ -192,6 +192,18 @@ def test_an_interruption_or_a_failed_trace_leaves_nothing(encoder, export_again,
 
         assert export_again(encoder, tmp_path / "out", fail).endswith(line)
         assert not list(tmp_path.iterdir())
+
+
+def test_images_are_traced_at_the_size_that_their_processor_gives(monkeypatch, tmp_path, capsys):
+    def report_shape(module, say):
+        raise RuntimeError(list(module.example(7)["pixel_values"].shape[1:]))
+
+    monkeypatch.setattr(command, "graph_of", report_shape)
+    for part in tiny_converted("dinov2", AutoModel), BitImageProcessor(crop_size={"height": 16, "width": 16}):
+        part.save_pretrained(tmp_path / "model")
+    with pytest.raises(SystemExit):
+        main(["export", str(tmp_path / "model"), str(tmp_path / "out")])
+    assert "[3, 16, 16]" in capsys.readouterr().err
 
 
 REFUSED = {
