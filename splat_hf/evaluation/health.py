@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from ..modeling.attached.diagnosis import diagnose
+from ..modeling.hosts.sites import attention_modules
 from .perplexity import evaluating
 
 MERGED_COSINE = 0.99
@@ -114,8 +115,9 @@ def measure_health(model: nn.Module, batch: Mapping[str, Any]) -> Health:
         targets = labels != -100 if labels is not None and labels.ndim == 2 else None
         stacks = [(output.decoder_hidden_states, targets), (output.encoder_hidden_states, batch.get("attention_mask"))]
     outputs = [(states, mask) for stack, mask in stacks for states in stack[1:]]
+    first = min((module.splat_site.layer for module in attention_modules(model)), default=0)  # T5 tags with no decoder
     for index, measures in layers.items():
-        layers[index] = {"effective_rank": rank(*outputs[index]), **measures}
+        layers[index] = {"effective_rank": rank(*outputs[index - first]), **measures}
     loss, (states, mask) = output.get("loss"), stacks[0]
     return Health(rank(states[-1], mask), None if loss is None else loss.item(), layers, slots, kept)
 

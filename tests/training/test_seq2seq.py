@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from tiny import tiny_converted, tiny_host, tiny_tokenizer
-from transformers import AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
+from transformers import AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq, AutoModelForTokenClassification
 from workflow import ROOT, changed, run, sentences
 
 from splat_hf.cli import main
@@ -71,6 +71,14 @@ def test_health_reads_each_layer_in_its_own_stack(folder, capsys):
     assert {index: layer["effective_rank"] for index, layer in health.layers.items()} == pytest.approx(ranks, rel=1e-4)
     main(["inspect", str(folder / "t5"), "--length", "30", "--json"])
     assert set(json.loads(capsys.readouterr().out)["layers"]) == {"0", "2", "3", "4"}
+
+
+def test_t5_learns_tags_with_its_converted_encoder_alone(folder, tmp_path):
+    (data := tmp_path / "tags.jsonl").write_text(json.dumps({"tokens": ["Ada", "left", "London"], "tags": [*"POL"]}))
+    run(tmp_path / "out", task="token_classification", model=folder / "t5", data=data, max_steps=1, learning_rate=0)
+    got = AutoModelForTokenClassification.from_pretrained(tmp_path / "out").transformer
+    want, ids = AutoModelForSeq2SeqLM.from_pretrained(folder / "t5").encoder, torch.arange(30)[None]
+    torch.testing.assert_close(got(ids)[0], want(ids)[0])
 
 
 @pytest.mark.parametrize(
