@@ -37,6 +37,8 @@ def save_cache(model: Any, cache: Cache, path: str | Path) -> None:
         if getattr(layer, "ledger", None) is not None:  # only: native
             held["ledger"] = layer.ledger
         tensors |= {f"{index}.{name}": x.detach().to("cpu", copy=True).contiguous() for name, x in held.items()}
+    if (shifts := getattr(model.base_model, "rope_deltas", None)) is not None:  # only: irregular
+        header["rope_deltas"] = shifts.tolist()  # Qwen2-VL keeps on itself how far the images moved later positions
     lengths = [layer.get_max_length() for layer in cache.layers if layer.is_compileable]
     text = json.dumps(header | {"static_length": max(lengths, default=0)})
     save_file(tensors, path, {"splat_cache": text, "checksum": _seal(text, tensors)})
@@ -72,6 +74,8 @@ def load_cache(model: Any, path: str | Path) -> Cache:
             setattr(cache.layers[index], "cumulative_length_int" if size else "cumulative_length", seen)
         if "ledger" in held:  # only: native
             give_ledger(cache.layers[index], held["ledger"])
+    if "rope_deltas" in header:  # only: irregular
+        model.base_model.rope_deltas = torch.tensor(header["rope_deltas"], device=model.device)
     return cache
 
 

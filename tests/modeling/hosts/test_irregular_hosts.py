@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import transformers
-from tiny import IMAGE, PAD, run_without_package, tiny_converted, tiny_host, tokens
+from tiny import IMAGE, PAD, run_without_package, tiny_converted, tiny_host, tiny_tokenizer, tokens
 from torch.testing import assert_close
 from transformers import AutoConfig
 
@@ -225,6 +225,27 @@ def test_whisper_gives_token_timestamps_and_stays_converted():
     found = model.generate(given["input_features"], return_token_timestamps=True, **GREEDY)
     assert found["token_timestamps"].shape == found["sequences"].shape
     close(model(**given).logits, before)
+
+
+def test_the_speech_pipeline_gives_what_generate_gives_once_it_is_told_its_type():
+    model, extractor = converted("whisper"), transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
+    tokenizer = transformers.WhisperTokenizer(tiny_tokenizer().get_vocab(), [])
+    transcribe = transformers.pipeline(
+        "automatic-speech-recognition", model, tokenizer=tokenizer, feature_extractor=extractor
+    )
+    transcribe.type, clip, options = "seq2seq_whisper", noise(8000).numpy(), GREEDY | {"num_beams": 1}
+    want = model.generate(**extractor(clip, sampling_rate=16_000, return_tensors="pt"), **options)
+    assert transcribe(clip, generate_kwargs=options)["text"] == tokenizer.decode(want[0]) != ""
+
+
+def test_a_saved_conversation_keeps_the_positions_that_its_image_moved(tmp_path):
+    model, options = converted("qwen2_5_vl"), GREEDY | {"return_dict_in_generate": True, "output_logits": True}
+    first = model.generate(**inputs("qwen2_5_vl"), **options)
+    model.save_cache(*carried_cache(first).values(), tmp_path / "chat")
+    want = model.generate(first.sequences, **carried_cache(first), **options)
+    model.generate(tokens(2, 3) % IMAGE, max_new_tokens=1)  # another conversation, with no image
+    cache = dict.fromkeys(carried_cache(first), model.load_cache(tmp_path / "chat"))
+    close(model.generate(first.sequences, **cache, **options).logits, want.logits)
 
 
 def test_each_stack_names_its_own_limit():
