@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     add("--slots", type=int, help="another budget for a converted decoder: the average over its KV heads")
     options = parser.parse_args(argv)
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
-        raise ValueError(f'Exporting needs {", ".join(missing)}. Install the extra: pip install "splat-hf[onnx]"')
+        raise ValueError(f'Exporting needs {", ".join(missing)}. In the clone, run: pip install ".[onnx]"')
 
     from ..conversion.source import save_companions
     from ..evaluation.loading import load_config, load_model

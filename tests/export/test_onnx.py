@@ -230,4 +230,4 @@ def test_a_missing_dependency_names_the_extra(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(SystemExit):
         main(["export", "model", "out"])
-    assert "splat-hf[onnx]" in capsys.readouterr().err
+    assert ".[onnx]" in capsys.readouterr().err
