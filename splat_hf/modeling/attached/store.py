@@ -221,29 +221,29 @@ class Store:
         (batch, heads, _, width), rotary, rank = key.shape, call.rotary, state["count"].unsqueeze(1)
         keys, values, ranks, place = state["keys"], state["values"], state["ranks"], plan["place"]
         query, groups, far = query.view(batch, heads, -1, width), query.shape[1] // heads, "aged" in plan
-        positions, wide = rank if positions is None else positions, place.unsqueeze(2).expand(-1, -1, width)
+        positions = rank if positions is None else positions
+        rows = call.layout.once("rows", lambda: torch.arange(batch, device=key.device).unsqueeze(1))
 
         def put(entries: Tensor, index: Tensor, new: Tensor) -> None:
             if live is not None:
-                new = torch.where(live if new.ndim == 2 else live.unsqueeze(2), new, entries.gather(1, index))
-            entries.scatter_(1, index, new)
+                new = torch.where(live if new.ndim == 2 else live.unsqueeze(2), new, entries[rows, index])
+            entries.index_put_((rows, index), new)  # for `scatter_`, Inductor would copy all the entries
 
         if rotary is not None:
             cap = self.cap if far else None  # then each query reads twice: the near keys, and those at the cap
             angles = call.layout.once((groups, cap), lambda: _step_angles(rotary, positions, groups, cap))
             turned = turn(torch.cat([query] * (1 + far) + [key], dim=2), *angles)
             query, key = turned.split_with_sizes([groups * (1 + far), 1], dim=2)
-            if far:
-                aged, back = plan["aged"].unsqueeze(2).expand_as(wide), -state["positions"].gather(1, plan["aged"])
-                put(keys, aged, turn(keys.gather(1, aged), *rotary.angles(back)))
-        evicted = values.gather(1, wide)
-        put(keys, wide, key.squeeze(2))
-        put(values, wide, value.squeeze(2))
+            if (aged := plan.get("aged")) is not None:
+                put(keys, aged, turn(keys[rows, aged], *rotary.angles(-state["positions"][rows, aged])))
+        evicted, value = values[rows, place], value.squeeze(2)
+        put(keys, place, key.squeeze(2))
+        # The `where` changes nothing, but keeps Inductor from moving the read after the write, which takes a copy.
+        put(values, place, value.where(place.unsqueeze(2) >= 0, evicted) if torch.compiler.is_compiling() else value)
         # The layers of a model hold the same documents.
         numbers = call.layout.once(heads, lambda: [x.int().expand(batch, heads) for x in (rank, positions)])
         put(ranks, place, numbers[0])
         put(state["positions"], place, numbers[1])
-
         state["count"].add_(1 if live is None else live.squeeze(1))
         sizes, bias = self.room(end), ranks.clamp_max(0).to(state_dtype(query)).view(batch, 1, 1, -1)  # 0, or −NEVER
         if far or self.reach or call.bias is not None:
