@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..configuration.stacks import is_decoder, stack_config, stacks_of
+from ..modeling.hosts.families import input_kind
 from .answers import answer_length, answered, encoded
 from .attach import attach
 from .calibration import Batch, Calibration
@@ -39,7 +40,9 @@ def what_to_train(host: PreTrainedModel, recipe: Recipe) -> str | None:
     # A task's head was fitted to the weights as they are, and then keeps its answers on inputs that fit the window.
     tuned = type(host).__name__.endswith(("Classification", "QuestionAnswering", "MultipleChoice"))
     kept = offloaded or tuned or recipe.max_length  # a longer table must leave short inputs as they were
-    return recipe.train or (None if needless else "splat" if kept else "full")
+    # At the rate that suits a text encoder, an image encoder ends further from its teacher than a plain window does.
+    texts = input_kind(host.config) == "text" and not host.config.is_encoder_decoder
+    return recipe.train or (None if needless else "full" if texts and not kept else "splat")
 
 
 def train_conversion(

@@ -62,12 +62,14 @@ def converted(data, folder, family, head, source, *options):
 )
 def test_an_encoder_of_any_input_ends_closer_to_its_teacher_than_a_plain_window(data, tmp_path, family, head, source):
     options = ["--length", "48"] * (source == "text.txt") + ["--slots", "4"] * ("Seq" in head)
-    model, rows = converted(data, tmp_path, family, head, source, "--train", "splat", *options)
+    model, rows = converted(data, tmp_path, family, head, source, *options)
     ours, window = (next(iter(rows[name]["token_cosine"].values())) for name in ("converted", "plain window"))
     assert window < ours < 1
     assert ("answer_perplexity" in rows["converted"]) == ("Seq" in head)
     maps = [weight for name, weight in model.named_parameters() if name.endswith("value_map")]
     assert len(maps) == len(model.config.splat_layers) and all(weight.any() for weight in maps)
+    weights, host = model.state_dict(), tiny_host(family, getattr(transformers, f"AutoModel{head}"))
+    assert all(torch.equal(weights[name], weight) for name, weight in host.state_dict().items())
     assert (tmp_path / "out" / ("tokenizer.json" if family == "t5" else "preprocessor_config.json")).exists()
 
 
