@@ -21,7 +21,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..modeling.attached.layer import HostCall
-from ..ops.attend import UNSEEN, scores_of
+from ..ops.attend import UNSEEN, by_distance, scores_of
 from ..ops.precision import span_length
 from ..ops.rotary import turn
 from .calibration import Batch
@@ -104,8 +104,7 @@ def pair_sums(
         scores = rows(scores_of(query[:, :, :, now].flatten(2, 3), key[:, :, :end], call.softmax))
         change = rows(grad[:, :, :, now].flatten(2, 3) @ value[:, :, :end].float().mT).sub_(along[:, :, :, now])
         if call.bias is not None:
-            edge = call.bias.shape[1] // 2
-            scores += call.bias.detach()[:, edge - distance.clamp(-edge, edge)].unflatten(0, (heads, -1))
+            scores += by_distance(call.bias.detach(), -distance).unflatten(0, (heads, -1))
         clear = start if causal and live is None and reach is None else 0  # no earlier key is hidden
         scores[..., clear:] += hidden[..., clear:] * UNSEEN
         weights = scores.softmax(dim=-1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
-from ...ops.attend import UNSEEN, Read, Softmax, scores_of
+from ...ops.attend import UNSEEN, Read, Softmax, by_distance, scores_of
 from ...ops.layout import Layout
 from ...ops.rotary import Rotary, turn
 from ..attached.layer import HostCall
@@ -32,8 +32,7 @@ def bias_block(bias: Tensor, mask: LazyMask, queries: slice, keys: slice) -> Ten
     if bias.ndim > 2:
         return bias[..., queries, keys]
     query, key = (torch.arange(part.start, part.stop, device=bias.device) for part in (queries, keys))
-    distance, reach = key + mask.arguments["kv_offset"] - mask.offset - query[:, None], bias.shape[1] // 2
-    return bias[None, :, distance.clamp(-reach, reach) + reach]
+    return by_distance(bias, key + mask.arguments["kv_offset"] - mask.offset - query[:, None])[None]
 
 
 def hand_on_positions(trunk: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
