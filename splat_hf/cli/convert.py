@@ -56,7 +56,8 @@ def main(argv: list[str]) -> None:
         "--train",
         choices=("splat", "lora", "full"),
         help="what distillation changes beside the splat layers: nothing, a LoRA that is merged at the end, or the "
-        "layers' weights (default: no distillation; encoders: full)",
+        "layers' weights (default: no distillation for a decoder; full for a text encoder with no task's head or "
+        "--max-length; else splat)",
     )
     add(
         "--dtype",
