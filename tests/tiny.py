@@ -53,6 +53,9 @@ _SEQ2SEQ = _TOKENS | {"d_model": 32, "decoder_start_token_id": EOS}
 _SIDES = {"encoder_layers": 3, "decoder_layers": 2, "encoder_attention_heads": 4, "decoder_attention_heads": 2}
 _SIDES |= _SEQ2SEQ | {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "init_std": 0.15}
 _T5 = {"num_layers": 3, "num_decoder_layers": 2, "num_heads": 4, "d_kv": 8, "d_ff": 48}
+_MOONSHINE = {
+    f"{side}_num_{part}": 2 for side in ("encoder", "decoder") for part in ("hidden_layers", "attention_heads")
+}
 _CONVOLUTIONS = {"conv_dim": [8, 8], "conv_stride": [8, 5], "conv_kernel": [10, 8], "num_conv_pos_embeddings": 8}
 _QWEN_TOWER = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 48, "out_hidden_size": 32}
 # Families that have no row in the table of hosts.
@@ -67,6 +70,7 @@ FAMILIES |= {
     "t5": _SEQ2SEQ | _T5 | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12},
     "bart": _SIDES | {"forced_eos_token_id": EOS},
     "whisper": _SIDES | {"num_mel_bins": 8, "max_source_positions": 50, "begin_suppress_tokens": [PAD]},
+    "moonshine": _TOKENS | _MOONSHINE | {"hidden_size": 32, "intermediate_size": 48, "decoder_start_token_id": EOS},
     "electra": _TEXT | {"embedding_size": 16},
     "dinov2": _VISION,
     "clip_vision_model": _VISION,

@@ -49,7 +49,7 @@ class Unfit(Exception):
 
 def check_host(config: PreTrainedConfig) -> None:
     """Refuse a model that cannot be converted rightly. The config of an irregular one is given its `splat_stacks`."""
-    family, text = config.model_type, config.get_text_config()
+    family, text = type(config).model_type, config.get_text_config()
     if family == "splat":
         raise ValueError("This model is already converted. Convert its original, or tune it with `splat-hf train`.")
     if getattr(config, "quantization_config", None):

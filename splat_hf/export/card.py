@@ -79,7 +79,7 @@ def render_card(
     sections: Mapping[str, str],
 ) -> ModelCard:
     """The card of the model saved in `folder`. `origin` is its `lineage`, or None if it was made from nothing."""
-    is_splat, known = model.config.model_type == "splat", origin or {}
+    is_splat, known = type(model.config).model_type == "splat", origin or {}
     heads = (re.search(r"For[A-Z][A-Za-z2]+$", cls.__name__) for cls in type(model).__mro__)
     head = next((match[0] for match in heads if match), "ForCausalLM" if model.can_generate() else "")
     body = {}

@@ -24,7 +24,7 @@ CLASSES = ("SplatModel", "SplatForImageClassification", *(f"SplatFor{head}" for 
 
 def exported_class(config: Any) -> Any:
     """The Auto class of the head that was saved. Refuses what the config alone shows to have no ONNX form."""
-    if config.model_type != "splat":
+    if type(config).model_type != "splat":
         raise ValueError(f"This is a {config.model_type} model, not a Splat one. Convert it with `splat-hf convert`.")
     host = config.backbone_config or config
     name = (config.architectures or ["SplatForCausalLM" if "decoder" in config.splat_kind else "SplatModel"])[-1]

@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 import torch
 import transformers
 from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
 from transformers.utils import ModelOutput
 
 from ..configuration.config import AUTO_CLASSES, SplatConfig
@@ -49,7 +50,7 @@ class SplatPreTrainedModel(SavingMixin, PreTrainedModel):
     @classmethod
     def resolve(cls, config: SplatConfig) -> Any:
         """The class that implements this head for `config`."""
-        if config.model_type != "splat":
+        if type(config).model_type != "splat":
             raise ValueError(f"This is a {config.model_type} model, not a Splat one. Convert it with splat_hf.convert.")
         public = next(base for base in reversed(cls.__mro__) if base.__name__ in AUTO_CLASSES.values())
         backbone = config.backbone_config
@@ -125,7 +126,7 @@ class SplatModel(SplatPreTrainedModel):
     """
 
     def __setattr__(self, name: str, value: Any) -> None:  # only: converted
-        if name == "config" and value.model_type == "splat" and value.backbone_config is not None:
+        if name == "config" and type(value).model_type == "splat" and value.backbone_config is not None:
             value._read_by_host = True  # the host's own forward pass chooses its mask by this config
         super().__setattr__(name, value)
 
@@ -153,6 +154,16 @@ class SplatForSeq2SeqLM(SplatGenerationMixin, SplatPreTrainedModel):  # only: de
 
 class SplatForSpeechSeq2Seq(SplatGenerationMixin, SplatPreTrainedModel):  # only: decoder irregular
     """An encoder-decoder from speech to text."""
+
+    def attach(self: Any, config: SplatConfig) -> None:
+        """Transformers knows such a model by its class's name, and Whisper by its config's `model_type`.
+
+        Taken for another, Whisper would get a second start token before a prompt. The config still saves as "splat".
+        """
+        super().attach(config)  # type: ignore[misc]
+        MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES["splat"] = type(self).__name__
+        if config.backbone_config.model_type == "whisper":
+            config.model_type = "whisper"
 
     def _retrieve_logit_processors(self: Any, *args: Any, **kwargs: Any) -> Any:
         # For token timestamps, Whisper has just switched its trunk to eager attention, which would turn splat off.

@@ -152,5 +152,5 @@ class HubCallback(TrainerCallback):
         keep_token_out_of_pickles()
         if args.should_save:
             ignore_private_files(args.output_dir)
-            if isinstance(model, PreTrainedModel) and model.config.model_type == "splat":
+            if isinstance(model, PreTrainedModel) and type(model.config).model_type == "splat":
                 write_code(model.config.code_files(model.config.splat_kind), args.output_dir)

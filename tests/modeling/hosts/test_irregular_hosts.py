@@ -9,7 +9,7 @@ from tiny import IMAGE, PAD, run_without_package, tiny_converted, tiny_host, tin
 from torch.testing import assert_close
 from transformers import AutoConfig
 
-from splat_hf import SplatConfig
+from splat_hf import SplatConfig, convert
 from splat_hf.modeling.cache import cache_bytes, carried_cache
 from splat_hf.modeling.hosts.sites import attention_modules
 
@@ -227,15 +227,34 @@ def test_whisper_gives_token_timestamps_and_stays_converted():
     close(model(**given).logits, before)
 
 
-def test_the_speech_pipeline_gives_what_generate_gives_once_it_is_told_its_type():
-    model, extractor = converted("whisper"), transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
+@pytest.mark.parametrize("family", ["whisper", "moonshine"])
+def test_the_speech_pipeline_gives_what_generate_gives(family):
+    model = tiny_converted(family, transformers.AutoModelForSpeechSeq2Seq)
+    extractor = transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
     tokenizer = transformers.WhisperTokenizer(tiny_tokenizer().get_vocab(), [])
+    if family == "moonshine":
+        extractor, tokenizer = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True), tiny_tokenizer()
     transcribe = transformers.pipeline(
         "automatic-speech-recognition", model, tokenizer=tokenizer, feature_extractor=extractor
     )
-    transcribe.type, clip, options = "seq2seq_whisper", noise(8000).numpy(), GREEDY | {"num_beams": 1}
+    clip, options = noise(8000).numpy(), GREEDY | {"num_beams": 1}
     want = model.generate(**extractor(clip, sampling_rate=16_000, return_tensors="pt"), **options)
-    assert transcribe(clip, generate_kwargs=options)["text"] == tokenizer.decode(want[0]) != ""
+    said = transcribe(clip, generate_kwargs=options)["text"]
+    assert said == tokenizer.decode(want[0], skip_special_tokens=True) != ""
+
+
+def test_whisper_reads_a_prompt_as_its_teacher_does():
+    given = prompt("whisper") | GREEDY | {"prompt_ids": torch.tensor([7, 8, 9]), "return_dict_in_generate": True}
+    got, want = (model.generate(**given).sequences for model in (converted("whisper", window=64), teacher("whisper")))
+    assert torch.equal(got, want)
+
+
+def test_a_loaded_whisper_is_still_known_as_converted():
+    model = converted("whisper")
+    assert model.config.to_dict()["model_type"] == "splat"
+    assert type(auto("whisper").from_config(model.config)) is type(model)
+    with pytest.raises(ValueError, match="already converted"):
+        convert(model)
 
 
 def test_a_saved_conversation_keeps_the_positions_that_its_image_moved(tmp_path):
