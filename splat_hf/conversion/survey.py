@@ -97,7 +97,7 @@ def _findings(kind: Any, fields: str) -> list[dict[str, Any]]:
             calls = _watch(copy.deepcopy(host), inputs)
         with _blaming("its attention does not fit the splat layer"):
             stacks = _describe(host, calls, inputs)
-            regular = copy.deepcopy(host) if _looks_regular(host.config, stacks, calls) else None
+            regular = copy.deepcopy(host) if _looks_regular(host, stacks, calls) else None
             host.config.splat_stacks = list(map(_as_fields, stacks))
             _check_calls(host, calls)
             with suppress(Exception):  # it gets another chance, as an irregular host
@@ -270,7 +270,10 @@ def _agree(got: Tensor, want: Tensor) -> bool:
     return bool((got - want).norm() <= TOLERANCE * want.norm())
 
 
-def _looks_regular(config: PreTrainedConfig, stacks: list[Stack], calls: dict[str, _Call]) -> bool:
+def _looks_regular(host: Any, stacks: list[Stack], calls: dict[str, _Call]) -> bool:
+    config = host.config
+    if not getattr(config, "rope_parameters", None) and any(site.embedding for site in find_sites(host, stacks)):
+        return False  # it would be taken for a tabled host, which ships no rotary
     terms = (call.given.get(name) for call in calls.values() for name in ("s_aux", "position_bias"))
     if config.is_encoder_decoder or stacks[0].config or any(term is not None for term in terms):
         return False

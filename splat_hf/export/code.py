@@ -4,7 +4,7 @@ Transformers loads remote code only from flat siblings, so `modeling/cache.py` b
 rules keep a checkpoint to what its kind of model runs:
 
 - A statement whose first line ends in `# only: WORDS` is left out, with its block, unless the kind has all those words.
-  `or` separates choices, and no kind has the word `package`.
+  `or` separates choices, `not` before them all reverses the rule, and no kind has the word `package`.
 - A top-level function, class, constant or import is left out unless something that is kept names it.
 
 Whatever is kept appears as it was written, with its comments.
@@ -39,7 +39,8 @@ def generate_code(kind: str) -> dict[str, str]:
 def _for_kind(source: str, kind: str) -> str:
     def choose(match: re.Match[str]) -> str:
         indent, line, words, block = match.groups()
-        wanted = any(set(choice.split()) <= set(kind.split()) for choice in words.split(" or "))
+        choices = words.removeprefix("not ").split(" or ")
+        wanted = any(set(choice.split()) <= set(kind.split()) for choice in choices) != words.startswith("not ")
         return f"{indent}{line}\n{_for_kind(block, kind)}" if wanted else ""
 
     return MARKED.sub(choose, source)

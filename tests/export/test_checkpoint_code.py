@@ -18,6 +18,7 @@ from splat_hf import SplatConfig
 from splat_hf.export.code import generate_code
 
 KINDS = ("converted decoder", "converted encoder", "native decoder", "native encoder")
+TABLED = "converted decoder tabled"
 RELEASED = Path(__file__).parents[1] / "formats" / "1"
 IDS = tokens(2, 90)
 # A hand edit of a file that the config's own module does not import.
@@ -53,7 +54,7 @@ def auto_for(name):
 
 def build(kind):
     if kind.startswith("converted"):
-        return tiny_converted("bert" if "encoder" in kind else "llama", auto_for(kind))
+        return tiny_converted("bert" if "encoder" in kind else "gpt2" if kind == TABLED else "llama", auto_for(kind))
     torch.manual_seed(0)
     config = SplatConfig(vocab_size=259, hidden_size=32, num_hidden_layers=2, is_causal="decoder" in kind)
     return auto_for(kind).from_config(config).eval()
@@ -69,6 +70,7 @@ def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
     models = {kind.replace(" ", "-"): build(kind) for kind in KINDS}
     models |= {"renamed-keys": tiny_converted("gpt_neox"), "a/out": tiny_converted(), "b/out": tiny_converted()}
+    models["tabled"] = build(TABLED)
     inputs = dict.fromkeys(models, IDS)
     for released in RELEASED.iterdir():
         name = f"released/{released.name}"
@@ -115,7 +117,7 @@ def test_two_folders_of_one_name_each_run_and_save_their_own_code(alone):
     assert code_in(folder / "b/out-again") == code_in(folder / "b/out") != code_in(folder / "a/out")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, TABLED])
 def test_a_kind_ships_no_other_kinds_code_and_no_downloads(kind, tmp_path):
     build(kind).save_pretrained(tmp_path)
     files = code_in(tmp_path)
@@ -123,9 +125,9 @@ def test_a_kind_ships_no_other_kinds_code_and_no_downloads(kind, tmp_path):
     classes = {node.name for node in nodes if isinstance(node, ast.ClassDef)}
     assert ("NativeOptions" in classes, "AttachedOptions" in classes) == ("native" in kind, "converted" in kind)
     assert ("SplatForCausalLM" in classes) == ("decoder" in kind)
-    assert ("CausalAttachedAttention" in classes) == (kind == "converted decoder")
+    assert ("CausalAttachedAttention" in classes) == ("converted decoder" in kind)
     assert ("EncoderAttachedAttention" in classes) == (kind == "converted encoder")
-    assert kind != "converted decoder" or sum(text.count("\n") for text in files.values()) <= 2800
+    assert "converted decoder" not in kind or sum(text.count("\n") for text in files.values()) <= 2800
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
     allowed = {"torch", "transformers", "safetensors", *["triton"] * ("native" in kind)}

@@ -153,7 +153,7 @@ class AttachedAttention(nn.Module):
         """That of the QUERIES or of the KEYS, for vectors like these."""
         anchors, frame, cold = (x.to(state_dtype(like)) for x in (self.anchors, self.frame, -self.log_temperature))
         anchors, frame, angles = normalize(anchors, dim=-1) * cold.exp()[:, None, None], frame[:, frames], None
-        if rotary is not None and (self.address_turn or self.address_gain != 1):
+        if rotary is not None and (self.address_turn or self.address_gain != 1):  # only: not tabled
             cos, sin = rotary.angles(rotary.frequencies.new_full([1], -self.address_turn * (frames == KEYS)))
             angles = self.address_gain * cos, self.address_gain * sin
         with no_autocast(frame):

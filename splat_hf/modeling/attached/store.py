@@ -185,7 +185,7 @@ class Store:
         if document is not None:
             pool["ranks"] = torch.where(document == document[:, -1:], pool["ranks"], -NEVER)
         state = state | {name: pick(x, kept) if x.ndim > 2 else x.gather(1, kept) for name, x in pool.items()}
-        if cap is not None:
+        if cap is not None:  # only: not tabled
             near = merge(near, read(plain, token.new_full([1], cap), born + cap, until))
             old = (born.gather(1, kept) < taken - cap).unsqueeze(2)
             state["keys"] = torch.where(old, pick(plain, kept), state["keys"])
@@ -209,7 +209,7 @@ class Store:
         victims, gone = self._contest(pool, born, sizes, steps, plain, score)
         state["levels"].copy_(pool["levels"])
         plan = {"place": victims}
-        if self.cap is not None and rotary is not None and end + steps - 1 > self.cap:
+        if self.cap is not None and rotary is not None and end + steps - 1 > self.cap:  # only: not tabled
             # The key that reaches the cap, or else the victim's, which is about to be overwritten.
             aged = by_query(torch.where(born + self.cap < gone, born + self.cap, -1), sizes, steps)[0]
             plan["aged"] = torch.where(aged < 0, victims, aged)
@@ -218,7 +218,7 @@ class Store:
     def step(self, tokens: Tokens, state: State, end: int, plan: State, call: HostCall) -> tuple[Read, Tensor]:
         """One step of a plan, in place. Returns its read [B, H, G, ·] and the evicted values [B, H, D]."""
         query, key, value, _, live, _, positions = tokens
-        (batch, heads, _, width), rotary, rank = key.shape, call.rotary, state["count"].unsqueeze(1)
+        (batch, heads, _, width), rank = key.shape, state["count"].unsqueeze(1)
         keys, values, ranks, place = state["keys"], state["values"], state["ranks"], plan["place"]
         query, groups, far = query.view(batch, heads, -1, width), query.shape[1] // heads, "aged" in plan
         positions = rank if positions is None else positions
@@ -229,7 +229,7 @@ class Store:
                 new = torch.where(live if new.ndim == 2 else live.unsqueeze(2), new, entries[rows, index])
             entries.index_put_((rows, index), new)  # for `scatter_`, Inductor would copy all the entries
 
-        if rotary is not None:
+        if (rotary := call.rotary) is not None:  # only: not tabled
             cap = self.cap if far else None  # then each query reads twice: the near keys, and those at the cap
             angles = call.layout.once((groups, cap), lambda: _step_angles(rotary, positions, groups, cap))
             turned = turn(torch.cat([query] * (1 + far) + [key], dim=2), *angles)

@@ -40,8 +40,8 @@ def divert(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kwargs["splat_cache"] = state_layer(caches[0], module.splat_site.layer) if caches else None
     if module.splat_site.stack.path:  # only: irregular
         return args, kwargs  # it keeps its angles, and `regular_call` undoes them
-    kwargs["splat_angles"] = angles = kwargs.get("position_embeddings")
-    if angles is not None:
+    kwargs["splat_angles"] = kwargs.get("position_embeddings")
+    if (angles := kwargs["splat_angles"]) is not None:  # only: not tabled
         kwargs["position_embeddings"] = torch.ones_like(angles[0]), torch.zeros_like(angles[1])
     return args, kwargs
 
@@ -72,8 +72,8 @@ def attention(
     position_ids = kwargs.get("position_ids") if site.stack.causal else None
     if not runs_splat(module):
         return softmax_attention(module, query, key, value, attention_mask, position_ids, softmax)
-    layout, rotary = attention_mask.layout(query.device, position_ids), None
-    if (angles := kwargs["splat_angles"]) is not None:
+    layout, rotary, angles = attention_mask.layout(query.device, position_ids), None, kwargs["splat_angles"]
+    if angles is not None:  # only: not tabled
         rotary = layout.once("rotary", lambda: site.rotary(query))
         angles = layout.once("angles", lambda: (angles[0], angles[1] * rotary.frequencies.sign().to(angles[1].dtype)))
 

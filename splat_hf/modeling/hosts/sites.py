@@ -27,7 +27,7 @@ class Site:
     # What runs: the "splat" layer, the host's own attention as the "teacher", or any function in the layer's place.
     mode: str | Callable[..., Tensor] = "splat"
 
-    def rotary(self, like: Tensor) -> Rotary:
+    def rotary(self, like: Tensor) -> Rotary:  # only: not tabled
         """Read at each call, since some hosts change their frequencies with the input's length."""
         prefix = "" if hasattr(self.embedding, "inv_freq") else f"{self.embedding.config.layer_types[self.layer]}_"
         # Dynamic scaling stretches the angles for distances that the cap never lets occur.
