@@ -58,6 +58,8 @@ _MOONSHINE = {
 }
 _CONVOLUTIONS = {"conv_dim": [8, 8], "conv_stride": [8, 5], "conv_kernel": [10, 8], "num_conv_pos_embeddings": 8}
 _QWEN_TOWER = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 48, "out_hidden_size": 32}
+_DAVIT = {"depths": [1], "embed_dim": [8], "num_heads": [1], "num_groups": [1], "projection_dim": 32}
+_PER_LAYER = {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8}
 # Families that have no row in the table of hosts.
 FAMILIES |= {
     "glm4": _GROUPED | {"head_dim": 8},
@@ -71,6 +73,10 @@ FAMILIES |= {
     "bart": _SIDES | {"forced_eos_token_id": EOS},
     "whisper": _SIDES | {"num_mel_bins": 8, "max_source_positions": 50, "begin_suppress_tokens": [PAD]},
     "moonshine": _TOKENS | _MOONSHINE | {"hidden_size": 32, "intermediate_size": 48, "decoder_start_token_id": EOS},
+    "dinov3_vit": _VISION,
+    "deit": _VISION,
+    "florence2": {"text_config": _SIDES, "vision_config": _DAVIT},
+    "gemma4_text": _GEMMA | _PER_LAYER | {"layer_types": _MIXED, "global_head_dim": 16},
     "electra": _TEXT | {"embedding_size": 16},
     "dinov2": _VISION,
     "clip_vision_model": _VISION,

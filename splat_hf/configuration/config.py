@@ -157,6 +157,8 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         backbone = self.__dict__.get("backbone_config")
         if backbone is None or name.startswith("__") or name in _OWN:
             raise AttributeError(f"SplatConfig has no attribute {name!r}")
+        if name in ("_heterogeneity_spec", *(backbone.per_layer_attributes or ())):  # only: irregular
+            raise AttributeError(f"{name!r} differs between layers. Read it in `backbone_config.per_layer_config`.")
         return getattr(backbone, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -17,9 +17,14 @@ def auto_class(config: PreTrainedConfig, host_name: str | None) -> Any:
     """The Auto class whose model for this config is called `host_name`, or None."""
     for name in AUTO_CLASSES:
         auto = getattr(transformers, name)
-        if type(config) in auto._model_mapping and auto._model_mapping[type(config)].__name__ == host_name:
+        if host_name in _class_names(auto, config):
             return auto
     return None
+
+
+def _class_names(auto: Any, config: PreTrainedConfig) -> list[str]:
+    found = auto._model_mapping.get(type(config), ())
+    return [kind.__name__ for kind in (found if isinstance(found, tuple) else [found])]
 
 
 def check_head(host: PreTrainedModel) -> Any:
@@ -31,6 +36,8 @@ def check_head(host: PreTrainedModel) -> Any:
 
 
 def no_head(config: PreTrainedConfig, host_name: str) -> ValueError:
+    if host_name.endswith("EncoderModel"):  # another head would get a decoder of random weights
+        return ValueError(f"{host_name} cannot be converted: it is an encoder-decoder without its decoder.")
     autos = [name for name in AUTO_CLASSES if type(config) in getattr(transformers, name)._model_mapping]
     others = [name for name in autos if getattr(transformers, name) is not auto_class(config, host_name)]
     return ValueError(f"{host_name} has no Splat head. Load and save it with one of: {', '.join(others)}.")
@@ -41,6 +48,8 @@ def attach(host: PreTrainedModel, **options: Any) -> Any:
     kernel = "eager" if host.config._attn_implementation == "eager" else "sdpa"
     config = SplatConfig(host.config, attn_implementation=kernel, **options)
     auto, source, training = check_head(host), host.name_or_path, host.training
+    if len(_class_names(auto, host.config)) > 1:
+        host.config.splat_head = type(host).__name__
     host._weight_conversions = None  # they describe the source's files
     # Transformers learns which hidden states a class can return only when one is built.
     with torch.device("meta"):

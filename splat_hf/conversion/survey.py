@@ -41,6 +41,7 @@ from .teacher import as_teacher, splat_sites
 TOLERANCE = 1e-3
 WATCHING = "splat_survey"
 NOT_ON_INTERFACE = "its layers do not each have one attention on Transformers' attention interface"
+OWN_MASK = "it edits the attention mask itself, or does not hand it to an attention function"
 
 
 class Unfit(Exception):
@@ -89,6 +90,8 @@ def _findings(kind: Any, fields: str) -> list[dict[str, Any]]:
     config = kind.from_dict(json.loads(fields))
     if kind not in transformers.MODEL_MAPPING:
         raise Unfit("AutoModel has no trunk for it")
+    if any("heads" in name for name in config.get_text_config().per_layer_attributes or ()):
+        raise Unfit("its layers differ in their number of heads")
     with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False), torch.no_grad(), _quietly():
         torch.manual_seed(0)
         with _blaming("a small copy of it does not run on text, an image or audio"):
@@ -116,7 +119,7 @@ def _blaming(reason: str) -> Iterator[None]:
         raise
     except Exception as error:  # a host may fail in any way
         if LazyMask.__name__ in str(error):
-            raise Unfit("it edits the attention mask itself, or does not hand it to an attention function") from error
+            raise Unfit(OWN_MASK) from error
         raise Unfit(f"{reason} ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]})") from error
 
 
@@ -168,9 +171,8 @@ def _watch(host: Any, inputs: dict[str, Tensor]) -> dict[str, _Call]:
     """What each self-attention passes on when all its tokens are alike, so that only position tells them apart."""
 
     def level(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        cache = (
-            EncoderDecoderCache(module.watched, DynamicCache()) if host.config.is_encoder_decoder else module.watched
-        )
+        paired = any(isinstance(x, EncoderDecoderCache) for x in kwargs.values())
+        cache = EncoderDecoderCache(module.watched, DynamicCache()) if paired else module.watched
         kwargs = {name: cache if isinstance(x, Cache) else x for name, x in kwargs.items()}
         states = args[0] if args else kwargs["hidden_states"]
         alike = states[:1, :1].expand_as(states).contiguous()
@@ -197,6 +199,10 @@ def _caching(host: Any, wanted: bool) -> dict[str, bool]:
 def _describe(host: Any, calls: dict[str, _Call], inputs: dict[str, Tensor]) -> list[Stack]:
     if any(call.value.shape[3] != call.key.shape[3] for call in calls.values()):
         raise Unfit("its keys and values differ in width, as in latent attention")
+    if any(isinstance(call.mask, Tensor) for call in calls.values()):
+        raise Unfit(OWN_MASK)
+    if len({call.key.data_ptr() for call in calls.values()}) < len(calls):
+        raise Unfit("some of its layers read the keys and values of another")
     called = (found for found in recorded_attention(host) if found[0] in calls)
     groups = [list(group) for _, group in itertools.groupby(called, lambda found: found[2])]
     groups.sort(key=lambda group: not _is_causal(host, group[0][0], calls))
@@ -275,7 +281,7 @@ def _looks_regular(host: Any, stacks: list[Stack], calls: dict[str, _Call]) -> b
     if not getattr(config, "rope_parameters", None) and any(site.embedding for site in find_sites(host, stacks)):
         return False  # it would be taken for a tabled host, which ships no rotary
     terms = (call.given.get(name) for call in calls.values() for name in ("s_aux", "position_bias"))
-    if config.is_encoder_decoder or stacks[0].config or any(term is not None for term in terms):
+    if config.is_encoder_decoder or config.is_heterogeneous or stacks[0].config or any(x is not None for x in terms):
         return False
     return [stack._replace(path="", unturned=tuple(stack.unturned)) for stack in stacks] == [
         stacks_of(config)[0]._replace(limit=position_limit(config))
@@ -324,6 +330,7 @@ def _check_outputs(host: Any, inputs: dict[str, Tensor]) -> None:
             return host(**inputs | _caching(host, False) | changes)
 
     run("a small copy of it gives outputs that are not finite")
+    run("it gives other outputs each time, as a model does that hides or shuffles its tokens at random")
     window = max(x.shape[1] for x in expected.values())
     attach(host, window=window, sinks=0, slots=0, num_anchors=1, transformers_version=None)
     with as_teacher(host):

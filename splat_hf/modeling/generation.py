@@ -68,10 +68,10 @@ class SplatGenerationMixin:
             generation_config.prefill_chunk_size = size
         return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
 
-    def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Left recording, the cache would keep a copy of its state for each later step."""
+    def _assisted_decoding(self: Any, *args: Any, inputs_tensor: Any = None, **kwargs: Any) -> Any:
+        """Left recording, the cache would copy its state at each later step. `generate` reads this signature."""
         try:
-            return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
+            return super()._assisted_decoding(*args, inputs_tensor=inputs_tensor, **kwargs)  # type: ignore[misc]
         finally:
             for cache, index in product(carried_cache(kwargs).values(), self.config.cached_layers):
                 state_layer(cache, index).stop_recording()

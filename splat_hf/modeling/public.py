@@ -62,6 +62,8 @@ class SplatPreTrainedModel(SavingMixin, PreTrainedModel):
             mixins = (AttachedModelMixin,)
             auto = next(auto for auto, name in AUTO_CLASSES.items() if name == public.__name__)
             host = getattr(transformers, auto)._model_mapping.get(type(backbone), None)
+            if isinstance(host, tuple):  # DeiT has two heads for one task  # only: irregular
+                host = next((x for x in host if x.__name__ == getattr(backbone, "splat_head", None)), host[0])
         if host is None:
             family = getattr(backbone, "model_type", "native")
             raise ValueError(f"{public.__name__} does not exist for {family} models.")

@@ -3,6 +3,7 @@
 Shapes: B batch, Hq query heads, T tokens, D head width, R turned features.
 """
 
+import copy
 from typing import Any
 
 import torch
@@ -15,6 +16,15 @@ from ...ops.rotary import Rotary, turn
 from ..attached.layer import HostCall
 from .mask import QUERY_BLOCK, LazyMask
 from .sites import Site
+
+
+def keep_stock_attention(tower: Any) -> None:
+    """Give a config of its own to a tower that is not converted but shares the host's, as Seamless's for speech do."""
+    shared, own = tower.config, copy.copy(tower.config)
+    own._attn_implementation_internal = "sdpa" if tower._supports_sdpa else "eager"
+    for module in tower.modules():
+        if getattr(module, "config", None) is shared:
+            module.config = own
 
 
 def share_bias_table(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -17,7 +17,7 @@ from ..attached.layer import AttachedAttention
 from .attention import IMPLEMENTATION, divert
 from .families import stack_limit
 from .feed_forward import feed_in_pieces
-from .irregular import hand_on_positions, share_bias_table
+from .irregular import hand_on_positions, keep_stock_attention, share_bias_table
 from .sites import attention_modules, find_sites
 
 
@@ -35,6 +35,8 @@ class AttachedModelMixin:
         if config._experts_implementation_internal is not None:
             config.backbone_config._experts_implementation = config._experts_implementation_internal
         super().__init__(config.backbone_config, *args, **kwargs)  # type: ignore[call-arg]
+        if "ForConditionalGeneration" in self.host_class.__name__:  # only: irregular
+            self.loss_type = "ForConditionalGeneration"  # it goes by the class's name, and Trainer counts labels by it
         self.attach(config)
 
     def attach(self: Any, config: SplatConfig) -> None:
@@ -66,6 +68,9 @@ class AttachedModelMixin:
         """A stack may have a config of its own, and a tower that is not converted keeps the kernel in its."""
         for config in (self.config.backbone_config, *(module.config for module in attention_modules(self))):
             config._attn_implementation_internal = IMPLEMENTATION
+        for tower in (x for x in self.modules() if isinstance(x, PreTrainedModel) and not attention_modules(x)):
+            if tower.config._attn_implementation == IMPLEMENTATION:
+                keep_stock_attention(tower)
 
     def build_layers(self: Any) -> None:
         """Give each site the new, untrained layer that the config asks for."""

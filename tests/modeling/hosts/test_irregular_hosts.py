@@ -1,5 +1,6 @@
 """Hosts that have no row in the table: other decoders, wrappers, encoder-decoders and encoders of any input."""
 
+import copy
 import functools
 
 import pytest
@@ -255,6 +256,43 @@ def test_a_loaded_whisper_is_still_known_as_converted():
     assert type(auto("whisper").from_config(model.config)) is type(model)
     with pytest.raises(ValueError, match="already converted"):
         convert(model)
+
+
+def test_whisper_drafts_with_an_assistant_that_hears_the_clip():
+    model, given = converted("whisper"), {"input_features": noise(1, 8, 100)} | GREEDY
+    assert torch.equal(model.generate(**given, assistant_model=teacher("whisper")), model.generate(**given))
+
+
+def test_trainer_gives_a_loaded_wrapper_its_teachers_loss(tmp_path):
+    converted("llava", window=50).save_pretrained(tmp_path)
+    arguments = transformers.TrainingArguments(tmp_path, report_to="none", use_cpu=True, disable_tqdm=True)
+    rows = [{"input_ids": ids, "labels": ids} for ids in tokens(2, 8) % IMAGE]
+    models = auto("llava").from_pretrained(tmp_path), copy.deepcopy(teacher("llava"))
+    close(*(transformers.Trainer(model, arguments).evaluate(rows)["eval_loss"] for model in models))
+
+
+@pytest.mark.parametrize("head", ["DeiTForImageClassification", "DeiTForImageClassificationWithTeacher"])
+def test_of_two_heads_for_one_task_it_keeps_its_teachers(head, tmp_path):
+    auto, given = transformers.AutoModelForImageClassification, noise(2, 3, 24, 24)
+    host = tiny_host("deit", auto, architectures=[head])
+    convert(host).save_pretrained(tmp_path)
+    close(unaided(auto.from_pretrained(tmp_path))(given).logits, host(given).logits)
+
+
+def test_a_host_whose_layers_differ_in_their_settings_saves_and_loads(tmp_path):
+    host, ids = tiny_host("gemma4_text"), tokens(2, 20)
+    convert(host).save_pretrained(tmp_path)
+    close(unaided(transformers.AutoModel.from_pretrained(tmp_path))(ids)[0], host.model(ids)[0])
+
+
+def test_a_tower_that_shares_the_hosts_config_keeps_its_own_attention():
+    depths = {f"{part}_layers": 1 for part in ("encoder", "decoder", "speech_encoder", "t2u_encoder", "t2u_decoder")}
+    names = "hidden_size encoder_ffn_dim decoder_ffn_dim speech_encoder_intermediate_size t2u_encoder_ffn_dim"
+    widths = dict.fromkeys(f"{names} t2u_decoder_ffn_dim unit_embed_dim upsample_initial_channel".split(), 32)
+    config = AutoConfig.for_model("seamless_m4t", vocab_size=64, t2u_vocab_size=32, **depths, **widths)
+    host = transformers.AutoModel.from_config(config).eval()
+    given = {"input_features": noise(1, 40, 160), "decoder_input_ids": tokens(1, 9) % 32}
+    close(unaided(convert(host))(**given).logits, host(**given).logits)
 
 
 def test_a_saved_conversation_keeps_the_positions_that_its_image_moved(tmp_path):
