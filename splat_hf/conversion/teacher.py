@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ..configuration.stacks import stack_config, stacks_of
 from ..modeling.hosts.sites import attention_modules
+from ..modeling.public import SplatModel
 
 # A backward pass may keep about this many activations before layers are recomputed instead.
 ACTIVATION_BUDGET = 2**30
@@ -109,13 +111,22 @@ def input_device(model: Any) -> torch.device:
     return next(parameter.device for parameter in model.parameters() if not parameter.is_meta)
 
 
+@dataclass
+class _Encoded(BaseModelOutput):
+    """An encoder's last states. A host may look for more in its own encoder's output, such as a mask or routings."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
 def on_device(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
     """The batch as the model's arguments."""
     device, arguments = input_device(model), dict(batch)
     for name, x in batch.items():
         if isinstance(x, Tensor):
             x = x.to(device, model.dtype if x.is_floating_point() else None)
-            arguments[name] = BaseModelOutput(x) if name == "encoder_outputs" else x
+            arguments[name] = _Encoded(x) if name == "encoder_outputs" else x
     return arguments
 
 
@@ -127,9 +138,11 @@ def predicted_ids(model: Any, batch: dict[str, Tensor]) -> Tensor | None:
 
 def run_trunk(model: Any, batch: dict[str, Tensor], **options: Any) -> Any:
     """The model without its head or a cache. Of two stacks only the encoder runs, unless the decoder has an input."""
-    trunk, stacks = model.base_model, stacks_of(model.config.backbone_config)
+    trunk = model if isinstance(model, SplatModel) else model.base_model  # DINOv3's own is its bare layers
+    stacks = stacks_of(model.config.backbone_config)
     if len(stacks) > 1 and "decoder_input_ids" not in batch:
-        trunk = trunk.get_submodule(stacks[-1].path.partition(".")[0])
+        tower = stacks[-1].path.partition(".")[0]
+        trunk = trunk.get_encoder() if model.config.is_encoder_decoder else trunk.get_submodule(tower)
     elif hasattr(model.config.get_text_config(), "use_cache"):
         options["use_cache"] = False
     return trunk(**on_device(model, batch), **options)

@@ -44,7 +44,8 @@ def load_config(name: str, revision: str | None = None) -> Any:
         return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except OSError as error:
         cause = str(error).splitlines()[0]
-        raise OSError(f"Cannot read the model {name!r}, as a folder or from the Hub: {cause}") from error
+        where = f" at the revision {revision!r}" if revision else ", as a folder or from the Hub"
+        raise OSError(f"Cannot read the model {name!r}{where}: {cause}") from error
     except ValueError as error:
         if "trust_remote_code" not in str(error):
             raise

@@ -9,12 +9,14 @@ import soundfile
 import torch
 import transformers
 from PIL import Image
-from tiny import IMAGE, tiny_host, tiny_tokenizer, tokens
+from tiny import FAMILIES, IMAGE, tiny_host, tiny_tokenizer, tokens
 from transformers import AutoConfig
 
 from splat_hf import convert
 from splat_hf.cli import main
+from splat_hf.conversion.answers import answered
 from splat_hf.conversion.source import load_host_config, save_companions
+from splat_hf.conversion.teacher import outputs
 
 SIZES = {"window": 4, "num_anchors": 8}
 
@@ -109,6 +111,21 @@ def test_the_weights_and_the_tokenizer_come_from_the_revision(data, tmp_path, mo
     weights = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
     assert all(torch.equal(weights[name], weight) for name, weight in host.state_dict().items())
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").model_max_length == 2000
+    with pytest.raises(OSError, match="at the revision 'oldest'"):
+        convert("you/teacher", revision="oldest")
+
+
+@pytest.mark.parametrize(("family", "head"), [("dinov3_vit", ""), ("florence2", "ForImageTextToText")])
+def test_calibration_finds_an_encoder_that_is_not_the_hosts_base_model(family, head):
+    host = tiny_host(family, getattr(transformers, f"AutoModel{head}"))
+    batch = {"input_ids": tokens(2, 9)} if head else {"pixel_values": torch.randn(2, 3, 24, 24)}
+    want = (host.get_encoder() if head else host)(**batch, output_hidden_states=True).hidden_states[1:]
+    torch.testing.assert_close(outputs(convert(host), batch), torch.stack(want))
+
+
+def test_a_decoder_that_reads_more_of_its_encoder_than_the_states_is_given_answers():
+    host, batch = tiny_host("moonshine", transformers.AutoModelForSpeechSeq2Seq), {"input_values": torch.randn(2, 4000)}
+    assert answered(convert(host), batch, 5, seed=0)["decoder_input_ids"].shape == (2, 5)
 
 
 def test_a_wrapper_is_calibrated_on_text_and_keeps_its_towers_and_processor(data, tmp_path):
@@ -147,3 +164,28 @@ def test_a_host_that_does_not_fit_is_refused_from_its_config_with_what_would_wor
     AutoConfig.for_model(family, num_hidden_layers=4).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=f"^{family} cannot be converted: .*{reason}.* would work"):
         convert(tmp_path)
+
+
+SHARING = {"num_hidden_layers": 4, "num_kv_shared_layers": 1, "activation_sparsity_pattern": [0.0] * 4}
+SHARING |= {"layer_types": ["full_attention"] * 4, "vocab_size_per_layer_input": 512}
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "reason"),
+    [
+        ("vit_mae", {"num_hidden_layers": 1}, "at random"),
+        ("gemma3n_text", FAMILIES["llama"] | SHARING, "keys and values of another"),
+        ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}, "number of heads"),
+        ("t5", {"num_layers": 1, "architectures": ["T5EncoderModel"]}, "without its decoder"),
+    ],
+)
+def test_a_refusal_gives_the_true_reason(family, fields, reason, tmp_path):
+    AutoConfig.for_model(family, **fields).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"cannot be converted: .*{reason}"):
+        convert(tmp_path)
+
+
+def test_an_encoder_decoder_whose_layers_split_their_cache_is_accepted():
+    stack = FAMILIES["gemma3_text"]
+    host = tiny_host("t5gemma", transformers.AutoModelForSeq2SeqLM, encoder=stack, decoder=stack)
+    assert convert(host).config.splat_layers == [0, 2, 3, 5]
