@@ -148,6 +148,6 @@ def _recording_cache(model: Any, sizes: list[int]) -> Iterator[None]:
     def record(module: Any, args: Any, output: Any) -> None:
         sizes[0] = max(sizes[0], cache_bytes(*carried_cache(output).values()))
 
-    trunk = model.get_decoder()
+    trunk = model.base_model.get_decoder()  # some hosts call their head `decoder`
     with trunk.register_forward_pre_hook(use_cache, with_kwargs=True), trunk.register_forward_hook(record):
         yield

@@ -63,6 +63,8 @@ def check_host(config: PreTrainedConfig) -> None:
         raise _refusal(family, "it is a decoder that was made bidirectional")
     survey(config)
     if not convertible_layers(config):
+        if "hybrid" in (getattr(text, "layer_types", None) or ()):
+            raise _refusal(family, "its attention shares each layer's cache with a recurrent state")
         raise ValueError(f"This {family} model has no full-attention layer, so it is linear already.")
 
 

@@ -61,7 +61,7 @@ def load_cache(model: Any, path: str | Path) -> Cache:
         if (saved := header.get(name, value)) != value:
             raise ValueError(f"{path} is from another model: it has {name}={saved!s:.80}, and this one {value!s:.80}.")
     cache = StaticCache(model.config, max_cache_len=size) if size else DynamicCache(config=model.config)
-    blocks = next(module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+    blocks = next(x for x in model.base_model.get_decoder().modules() if isinstance(x, torch.nn.ModuleList))
     for index, (block, seen) in enumerate(zip(blocks, header["seen"], strict=False)):
         # An offloaded block keeps its weights on the meta device between calls.
         device = getattr(getattr(block, "_hf_hook", None), "execution_device", next(block.parameters()).device)

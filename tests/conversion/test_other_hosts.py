@@ -9,14 +9,17 @@ import soundfile
 import torch
 import transformers
 from PIL import Image
-from tiny import FAMILIES, IMAGE, tiny_host, tiny_tokenizer, tokens
+from tiny import EOS, FAMILIES, IMAGE, tiny_host, tiny_tokenizer, tokens
 from transformers import AutoConfig
 
 from splat_hf import convert
 from splat_hf.cli import main
 from splat_hf.conversion.answers import answered
+from splat_hf.conversion.calibration import Calibration
+from splat_hf.conversion.report import Report
 from splat_hf.conversion.source import load_host_config, save_companions
 from splat_hf.conversion.teacher import outputs
+from splat_hf.modeling.cache import carried_cache
 
 SIZES = {"window": 4, "num_anchors": 8}
 
@@ -123,6 +126,14 @@ def test_calibration_finds_an_encoder_that_is_not_the_hosts_base_model(family, h
     torch.testing.assert_close(outputs(convert(host), batch), torch.stack(want))
 
 
+def test_a_host_that_calls_its_head_the_decoder_has_its_cache_measured_and_restored(tmp_path):
+    model, report = convert(tiny_host("modernbert-decoder", cls_token_id=EOS, sep_token_id=EOS)), Report()
+    report.before_distillation(model, Calibration(None, [{"input_ids": tokens(1, 16)}], tiny_tokenizer(), 16))
+    assert report.rows["teacher"]["cache_bytes"] > 0
+    model.save_cache(*carried_cache(model(tokens(1, 16), use_cache=True)).values(), tmp_path / "cache")
+    assert model.load_cache(tmp_path / "cache").get_seq_length() == 16
+
+
 def test_a_decoder_that_reads_more_of_its_encoder_than_the_states_is_given_answers():
     host, batch = tiny_host("moonshine", transformers.AutoModelForSpeechSeq2Seq), {"input_values": torch.randn(2, 4000)}
     assert answered(convert(host), batch, 5, seed=0)["decoder_input_ids"].shape == (2, 5)
@@ -168,6 +179,7 @@ def test_a_host_that_does_not_fit_is_refused_from_its_config_with_what_would_wor
 
 SHARING = {"num_hidden_layers": 4, "num_kv_shared_layers": 1, "activation_sparsity_pattern": [0.0] * 4}
 SHARING |= {"layer_types": ["full_attention"] * 4, "vocab_size_per_layer_input": 512}
+MAMBA = {"num_hidden_layers": 1, "mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8}
 
 
 @pytest.mark.parametrize(
@@ -176,6 +188,7 @@ SHARING |= {"layer_types": ["full_attention"] * 4, "vocab_size_per_layer_input":
         ("vit_mae", {"num_hidden_layers": 1}, "at random"),
         ("gemma3n_text", FAMILIES["llama"] | SHARING, "keys and values of another"),
         ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}, "number of heads"),
+        ("falcon_h1", FAMILIES["llama"] | MAMBA, "recurrent state"),
         ("t5", {"num_layers": 1, "architectures": ["T5EncoderModel"]}, "without its decoder"),
     ],
 )
