@@ -115,10 +115,16 @@ class LayerFit:
         return target
 
     def _reader(self, index: int, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Callable[[], Reads]:
-        """A decoder's exact read does not depend on what is trained, so it is made once for all passes."""
-        layer = self.layer
+        """The exact read does not depend on what is trained, so it is made once for all passes."""
+        layer, known = self.layer, None
+
+        def read_both_sides() -> Reads:
+            nonlocal known
+            known = layer.read(query, key, value, call, known)
+            return known
+
         if not self.causal:
-            return lambda: layer.read(query, key, value, call)
+            return read_both_sides
         store = layer.store
         most = (key.shape[2] - store.window - store.sinks) // 2
         slots = [min(round(slots * BUDGETS[index % len(BUDGETS)]), most) for slots in store.slots]

@@ -57,11 +57,14 @@ class EncoderAttachedAttention(AttachedAttention):
     def _mixed(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
         return call.layout.restore(self.mix(self.read(query, key, value, call), value.dtype))
 
-    def read(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Reads:
+    def read(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, known: Reads | None = None) -> Reads:
+        """The exact read depends on no parameter, so it is taken from `known` reads of the same inputs, if any."""
         layout = call.layout
         query, key, value = (layout.compact(x) for x in (query, key, value))
         live, writes, reaches = layout.once(("roles", self.window, self.sinks), lambda: self._roles(layout, key))
-        near, log_total = self._read_near(query, key, value, live, call) if self.window else (None, None)
+        near, log_total = (None, None) if known is None else known[:2]
+        if self.window and known is None:
+            near, log_total = self._read_near(query, key, value, live, call)
         query_codes, appetite, key_codes, weight = self.address_apart(query, key, call.rotary)
         appetite = appetite.contiguous()  # as a view it would keep the framed queries alive
         if self.chunks:  # a long row writes the mass of one chunk, or its gates would open with its length
