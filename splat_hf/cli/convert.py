@@ -32,9 +32,14 @@ def main(argv: list[str]) -> None:
         type=layers,
         metavar="COUNT",
         help="how many layers keep full attention, chosen by measurement; or, with a comma, which ones, as in 3,11 "
-        "or 3, (default: none, which gives constant memory; images and audio: a quarter)",
+        "or 3, (default: none, which gives constant memory; images and audio: a quarter; Whisper: half)",
     )
-    add("--window", type=int, metavar="N", help="latest tokens attended to exactly (default: 64; 0 is pure splat)")
+    add(
+        "--window",
+        type=int,
+        metavar="N",
+        help="latest tokens attended to exactly (default: 64; text encoder-decoders: 128; Whisper: 256; 0: pure splat)",
+    )
     add(
         "--slots",
         type=int,
@@ -43,8 +48,18 @@ def main(argv: list[str]) -> None:
         "length, at least 128)",
     )
     add("--sinks", type=int, metavar="N", help="first tokens attended to exactly (default: 4)")
-    add("--num-anchors", type=int, metavar="N", help="anchors for each KV head (default: 16; pure splat encoders: 64)")
-    add("--tokens", type=int, metavar="N", help="the training budget (default: 49152; encoders: 300000)")
+    add(
+        "--num-anchors",
+        type=int,
+        metavar="N",
+        help="anchors for each KV head (default: 16; Whisper and pure splat encoders: 64)",
+    )
+    add(
+        "--tokens",
+        type=int,
+        metavar="N",
+        help="the training budget (default: 49152; encoders: 300000; Whisper: 900000)",
+    )
     add("--length", type=int, metavar="N", help="tokens in a training sequence (default: 2048; encoders: 256)")
     add(
         "--max-length",
@@ -56,8 +71,8 @@ def main(argv: list[str]) -> None:
         "--train",
         choices=("splat", "lora", "full"),
         help="what distillation changes beside the splat layers: nothing, a LoRA that is merged at the end, or the "
-        "layers' weights (default: no distillation for a decoder; full for a text encoder with no task's head or "
-        "--max-length; else splat)",
+        "layers' weights (default: no distillation for a decoder or an encoder-decoder; full for a text encoder with "
+        "no task's head or --max-length; else splat)",
     )
     add(
         "--dtype",

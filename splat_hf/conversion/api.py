@@ -23,7 +23,7 @@ from .survey import check_host, survey
 
 def convert(
     model: PreTrainedModel | str | os.PathLike[str],
-    window: int = 64,
+    window: int | None = None,
     sinks: int | None = None,
     softmax_layers: int | Sequence[int] | None = None,
     *,
@@ -43,10 +43,12 @@ def convert(
 
     Args:
         model: a loaded model, a Hub name or a folder.
-        window: how many latest tokens each token attends to exactly. 0 is pure splat.
+        window: how many latest tokens each token attends to exactly. 0 is pure splat. By default 64, but 128 in an
+            encoder-decoder for text and 256 in Whisper.
         sinks: how many first tokens it attends to exactly as well; 4 unless `window` is 0.
         softmax_layers: the layers that keep full attention, or how many: by default none, but a quarter in an encoder
-            of images or audio. A count is placed by measurement if there is `data`, and else spread evenly.
+            of images or audio, and half in Whisper's. A count is placed by measurement if there is `data`, and else
+            spread evenly.
         slots: how many earlier tokens a decoder's KV head holds exactly, on average. By default a sixteenth of the
             model's length, and at least 128.
         max_length: the tokens to which a table of learned positions is extended. Give the tokenizer this

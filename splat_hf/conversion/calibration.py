@@ -39,6 +39,7 @@ QUERY_WORDS = 12
 TURN_TOKENS = (96, 384)  # the most that a sampled user and assistant say at once
 MOST_SAMPLES = 1024  # sequences; a greater budget reads them again
 MEDIA_INPUTS = ("pixel_values", "input_values", "input_features")
+FIRST_CLIPS = 64  # the longest of these is held out
 CLIP_SECONDS = 10  # unless the model takes one length only
 SAMPLING_CACHE = 2**30  # elements of keys and values
 
@@ -66,7 +67,7 @@ def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrained
     """Open files, folders or Hub data sets, and check that they hold enough."""
     length = recipe.sequence_length(host)
     if length is None:
-        return _media_calibration(sources, input_kind(host), preprocessor, recipe)
+        return _media_calibration(sources, host, preprocessor, recipe)
     rows = Rows(sources, column=recipe.column, split=recipe.split, streaming=True)
     wanted = DRAW * recipe.budget(host)
     longest = recipe.max_length or length
@@ -80,7 +81,7 @@ def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrained
             calibration = _encoder_calibration(passages, characters, preprocessor, length, longest, _ranks(host))
         return replace(calibration, limit=position_limit(host) if recipe.max_length else None)
     except _TooShort:
-        shorter = max(SHORT_LENGTH, 4 * recipe.window)
+        shorter = max(SHORT_LENGTH, 4 * recipe.window_of(host))
         if recipe.length or recipe.max_length or length <= shorter:
             raise
         return open_calibration(sources, preprocessor, host, replace(recipe, length=shorter))
@@ -312,8 +313,9 @@ def _encoder_calibration(
     return Calibration(batches, held_out, tokenizer, length, long_batches)
 
 
-def _media_calibration(sources: Sequence[str], kind: str, processor: Any, recipe: Recipe) -> Calibration:
-    """No batch has padding: clips are cut to the shortest in their batch."""
+def _media_calibration(sources: Sequence[str], host: PreTrainedConfig, processor: Any, recipe: Recipe) -> Calibration:
+    """No batch has padding: clips are cut to the shortest in their batch. Those that fit the window are passed over."""
+    kind, near = input_kind(host), recipe.exact_tokens(host)
     processor = getattr(processor, "image_processor" if kind == "images" else "feature_extractor", processor)
     rate = {"sampling_rate": processor.sampling_rate} if kind == "audio" else {}
     seconds = getattr(processor, "chunk_length", CLIP_SECONDS)
@@ -327,24 +329,28 @@ def _media_calibration(sources: Sequence[str], kind: str, processor: Any, recipe
         least = tuple(slice(min(sizes)) for sizes in zip(*(x.shape for _, x in items), strict=True))
         return {items[0][0]: torch.stack([x[least] for _, x in items])}
 
-    first = list(itertools.islice(media, LEAST_SEQUENCES))
+    first = list(itertools.islice(media, FIRST_CLIPS if kind == "audio" else LEAST_SEQUENCES))
     if len(first) < LEAST_SEQUENCES:
         items = "images" if kind == "images" else "clips"
         raise ValueError(f"{media.source} is too short: conversion needs at least {LEAST_SEQUENCES} {items}.")
+    # The report reads the longest held-out clip, which must reach beyond the window.
+    last = max(range(HELD_OUT_SEQUENCES - 1, len(first)), key=lambda index: len(first[index]) if kind == "audio" else 0)
+    held = [*range(HELD_OUT_SEQUENCES - 1), last]
 
     def batches(tokens: int, seed: int) -> Iterator[Batch]:
-        def groups() -> Iterator[list[Any]]:
-            """Clips of about one length go together, so that little is cut."""
-            for items in batched(itertools.islice(media, HELD_OUT_SEQUENCES, None), SHUFFLED):
+        generator, tokens_per_number = random.Random(seed), calibration.length / longest[1].numel()
+        while True:
+            inputs = (encode(item) for index, item in enumerate(media) if index not in held)
+            items: list[tuple[str, Tensor]] = []
+            for items in batched((x for x in inputs if x[1].numel() * tokens_per_number > near + 1), SHUFFLED):
                 generator.shuffle(items)
-                items = sorted(items, key=len) if kind == "audio" else items
-                found = list(batched(items, max(tokens // calibration.length, 1)))
-                yield from generator.sample(found, len(found))
+                items.sort(key=lambda item: item[1].numel())  # clips of about one length go together
+                groups = list(batched(items, max(tokens // calibration.length, 1)))
+                yield from map(stacked, generator.sample(groups, len(groups)))
+            if not items:
+                raise ValueError(f"Only held-out clips of {media.source} reach beyond the window. Give longer clips.")
 
-        generator = random.Random(seed)
-        return (stacked(list(map(encode, group))) for _ in itertools.count() for group in groups())
-
-    held_out = list(map(encode, first[:HELD_OUT_SEQUENCES]))
+    held_out = [encode(first[index]) for index in held]
     longest = max(held_out, key=lambda item: item[1].numel())
     calibration = Calibration(batches, [stacked([x for x in held_out if x[1].shape == longest[1].shape])], processor, 0)
     return calibration

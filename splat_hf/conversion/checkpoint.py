@@ -51,6 +51,7 @@ def convert_checkpoint(
     if not data and (recipe.column or recipe.split):
         raise ValueError("--column and --split have no effect without --data. Pass data, or remove them.")
     settings = dataclasses.asdict(recipe) | {"tokens": recipe.budget(config), "length": recipe.sequence_length(config)}
+    settings["window"] = recipe.window_of(config)
     settings |= {"model": source, "revision": revision, "data": list(data), "dtype": dtype}
     # Without this, accelerate does not join the processes of a launch that has no GPU.
     state = PartialState(cpu=not torch.accelerator.is_available())

@@ -36,13 +36,13 @@ def what_to_train(host: PreTrainedModel, recipe: Recipe) -> str | None:
     if offloaded and recipe.train not in (None, "splat"):
         raise ValueError(f"train={recipe.train!r} cannot change weights that device_map offloads. Use train='splat'.")
     survey(host.config)
-    needless = is_decoder(host.config) and not recipe.max_length
+    # An encoder-decoder's answers gain more from a longer transfer than from distilling its encoder.
+    needless = (is_decoder(host.config) or host.config.is_encoder_decoder) and not recipe.max_length
     # A task's head was fitted to the weights as they are, and then keeps its answers on inputs that fit the window.
     tuned = type(host).__name__.endswith(("Classification", "QuestionAnswering", "MultipleChoice"))
     kept = offloaded or tuned or recipe.max_length  # a longer table must leave short inputs as they were
     # At the rate that suits a text encoder, an image encoder ends further from its teacher than a plain window does.
-    texts = input_kind(host.config) == "text" and not host.config.is_encoder_decoder
-    return recipe.train or (None if needless else "full" if texts and not kept else "splat")
+    return recipe.train or (None if needless else "full" if input_kind(host.config) == "text" and not kept else "splat")
 
 
 def train_conversion(
@@ -68,7 +68,7 @@ def train_conversion(
     calibration = calibrate(model)
     if not calibration.length:
         with as_teacher(model):
-            calibration.length = recipe.beyond_window(outputs(model, calibration.held_out[0]).shape[2])
+            calibration.length = recipe.beyond_window(outputs(model, calibration.held_out[0]).shape[2], config)
     main = stacks_of(config)[-1].causal
     rows = {main: _rows(model, calibration, transfer_tokens, recipe.seed)}  # for the causal stack, and for the other
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig
 
@@ -18,6 +18,24 @@ DECODER_LENGTH, ENCODER_LENGTH, SEQ2SEQ_LENGTH = 2048, 256, 512
 LIMITS = {"tokens": (1, 2**32), "length": (2, 2**20), "max_length": (2, 2**17), "seed": (0, 2**31)}
 
 
+class Usual(NamedTuple):
+    """The defaults that depend on what the host is for. Anchors left at None are those of `with_defaults`."""
+
+    window: int = 64
+    softmax_share: float = 0.0
+    num_anchors: int | None = None
+    tokens: int = ENCODER_TOKENS
+
+
+def usual_for(host: PreTrainedConfig) -> Usual:
+    if host.model_type == "whisper":  # every clip has as many frames, and a third of its heads read them all
+        return Usual(min(256, host.max_source_positions // 4), softmax_share=1 / 2, num_anchors=64, tokens=900_000)
+    # One layer of full attention makes a long text quadratic. An image or a clip has a bounded length.
+    if input_kind(host) != "text" and not is_decoder(host):
+        return Usual(softmax_share=1 / 4)
+    return Usual(window=128) if host.is_encoder_decoder else Usual()
+
+
 @dataclass
 class Recipe:
     """What to attach and how hard to train it. A field left at None gets the default that suits the model.
@@ -29,11 +47,11 @@ class Recipe:
         length: the tokens in each training sequence.
         max_length: the tokens to which a table of learned positions is extended. Distillation then reads such rows too.
         train: what distillation changes: the "splat" parameters, those and a "lora", or the "full" weights.
-            By default a decoder is not distilled.
+            By default a model with a decoder is not distilled.
         column, split: which text of a table or a data set to read.
     """
 
-    window: int = 64
+    window: int | None = None
     sinks: int | None = None
     softmax_layers: int | Sequence[int] | None = None
     slots: int | None = None
@@ -55,12 +73,18 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if self.sinks is None:
-            self.sinks = 4 if self.window else 0
+            self.sinks = 0 if self.window == 0 else 4
         for name, (least, most) in LIMITS.items():
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name), least, most)
         if self.train not in (None, *TRAINED):
             raise ValueError(f"`train` is {self.train!r}. Use one of: {', '.join(TRAINED)}.")
+
+    def window_of(self, host: PreTrainedConfig) -> int:
+        return usual_for(host).window if self.window is None else self.window
+
+    def exact_tokens(self, host: PreTrainedConfig) -> int:
+        return self.window_of(host) + (self.sinks or 0)
 
     def check_against(self, host: PreTrainedConfig, training: bool) -> None:
         options = AttachedOptions(**self.attached_options(host, measured=False))
@@ -73,9 +97,7 @@ class Recipe:
     def kept_count(self, host: PreTrainedConfig) -> int | None:
         """How many layers to keep as softmax, or None if they are named."""
         available = len(choosable_layers(host))
-        # One layer of full attention makes a long text quadratic. An image or a clip has a bounded length.
-        usual = 0 if is_decoder(host) or input_kind(host) == "text" else available // 4
-        count = usual if self.softmax_layers is None else self.softmax_layers
+        count = int(available * usual_for(host).softmax_share) if self.softmax_layers is None else self.softmax_layers
         if type(count) is not int:
             return None
         if not 0 <= count < available:
@@ -90,7 +112,8 @@ class Recipe:
         kept, count, layers = self.softmax_layers, self.kept_count(host), choosable_layers(host)
         if count is not None:
             kept = [] if measured else [layers[(2 * i + 1) * len(layers) // (2 * count)] for i in range(count)]
-        sizes = {name: getattr(self, name) for name in ("window", "sinks", "slots", "num_anchors")}
+        anchors = usual_for(host).num_anchors if self.num_anchors is None else self.num_anchors
+        sizes = {"window": self.window_of(host), "sinks": self.sinks, "slots": self.slots, "num_anchors": anchors}
         given = {name: size for name, size in sizes.items() if size is not None}
         if (
             measured and len(stacks_of(host)) > 1 and not host.is_encoder_decoder
@@ -100,7 +123,7 @@ class Recipe:
         return {"slots": 0} | with_defaults(given, host) | state
 
     def budget(self, host: PreTrainedConfig) -> int:
-        return self.tokens or (DECODER_TOKENS if is_decoder(host) and not self.max_length else ENCODER_TOKENS)
+        return self.tokens or (DECODER_TOKENS if is_decoder(host) and not self.max_length else usual_for(host).tokens)
 
     def sequence_length(self, host: PreTrainedConfig) -> int | None:
         """The tokens in a training row of text. Those of an image or a clip are counted once the model has read one."""
@@ -110,14 +133,14 @@ class Recipe:
             return None
         limit = longest_input(host)
         default = DECODER_LENGTH if is_decoder(host) else SEQ2SEQ_LENGTH if host.is_encoder_decoder else ENCODER_LENGTH
-        length = self.length or min(max(default, 4 * self.window), limit)
+        length = self.length or min(max(default, 4 * self.window_of(host)), limit)
         if length > limit:
             raise ValueError(f"`length` is {length}, but this model sees {limit} tokens. Use a shorter length.")
-        return self.beyond_window(length)
+        return self.beyond_window(length, host)
 
-    def beyond_window(self, length: int) -> int:
+    def beyond_window(self, length: int, host: PreTrainedConfig) -> int:
         """A training row must reach beyond the window, for the splat memory to have anything to learn."""
-        if length <= (near := self.window + (self.sinks or 0)) + 1:
+        if length <= (near := self.exact_tokens(host)) + 1:
             raise ValueError(
                 f"Sequences of {length} tokens fit into the window and sinks ({near}), so the splat memory would "
                 "learn nothing. Use a smaller `window` or, for text, a greater `length`."

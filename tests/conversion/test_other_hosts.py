@@ -16,9 +16,12 @@ from splat_hf import convert
 from splat_hf.cli import main
 from splat_hf.conversion.answers import answered
 from splat_hf.conversion.calibration import Calibration
+from splat_hf.conversion.recipe import Recipe
 from splat_hf.conversion.report import Report
 from splat_hf.conversion.source import load_host_config, save_companions
+from splat_hf.conversion.survey import check_host
 from splat_hf.conversion.teacher import outputs
+from splat_hf.data.media import Media
 from splat_hf.modeling.cache import carried_cache
 
 SIZES = {"window": 4, "num_anchors": 8}
@@ -202,3 +205,28 @@ def test_an_encoder_decoder_whose_layers_split_their_cache_is_accepted():
     stack = FAMILIES["gemma3_text"]
     host = tiny_host("t5gemma", transformers.AutoModelForSeq2SeqLM, encoder=stack, decoder=stack)
     assert convert(host).config.splat_layers == [0, 2, 3, 5]
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "window", "anchors", "softmax_layers"),
+    [("whisper", {}, 256, 64, [5, 7]), ("t5", {}, 128, 16, []), ("wav2vec2", {"num_hidden_layers": 4}, 64, 16, [2])],
+)
+def test_the_defaults_suit_the_host_and_give_way_to_options(family, fields, window, anchors, softmax_layers):
+    check_host(config := AutoConfig.for_model(family, **fields))
+    names = "window", "num_anchors", "softmax_layers"
+    usual, given = (x.attached_options(config, False) for x in (Recipe(), Recipe(8, softmax_layers=0, num_anchors=2)))
+    assert [usual[name] for name in names] == [window, anchors, softmax_layers]
+    assert [given[name] for name in names] == [8, 2, []]
+
+
+def test_a_few_long_clips_among_short_ones_are_enough(tmp_path):
+    for index in range(24):
+        soundfile.write(tmp_path / f"{index}.wav", numpy.random.default_rng(index).uniform(-1, 1, 1700), 16_000)
+    for path, _ in (long := Media([tmp_path], "audio").parts[0][1][-2:]):
+        soundfile.write(path, numpy.random.default_rng(0).uniform(-1, 1, 6000), 16_000)
+    host, options = tiny_host("wav2vec2", transformers.AutoModel), {"tokens": 4096, "softmax_layers": [0, 1]}
+    model = convert(host, data=tmp_path, tokenizer=preprocessor("wav2vec2"), **options)
+    assert all(weight.any() for name, weight in model.named_parameters() if name.endswith("value_map"))
+    long[0][0].unlink()
+    with pytest.raises(ValueError, match="Give longer clips"):
+        convert(host, data=tmp_path, tokenizer=preprocessor("wav2vec2"), **options)
