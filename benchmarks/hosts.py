@@ -1,7 +1,7 @@
 """A conversion of an encoder or an encoder-decoder, beside its teacher and a plain window on the teacher's weights.
 
 python benchmarks/hosts.py passages CHECKPOINT TEACHER TEXT    which 2,000-token passage a sentence came from
-python benchmarks/hosts.py speech CHECKPOINT TEACHER FOLDER    word errors against the teacher's transcripts
+python benchmarks/hosts.py speech CHECKPOINT TEACHER FOLDER    word errors against the teacher, and against the text
 python benchmarks/hosts.py images CHECKPOINT TEACHER FOLDER    the pooled output's cosine to the teacher's
 python benchmarks/hosts.py answers CHECKPOINT TEACHER TEXT     the perplexity of the teacher's answers to 512 tokens
 
@@ -83,14 +83,19 @@ def edits(first, second):
     return row[-1]
 
 
+def words_of(text):
+    return re.findall(r"[\w']+", text.lower())
+
+
 def speech(models, name, path, speed):
     processor = transformers.AutoProcessor.from_pretrained(name)
-    clips = list(itertools.islice(Media([path], "audio"), CLIPS))
+    media = Media([path], "audio")
+    clips, files = list(itertools.islice(media, CLIPS)), [file for file, _ in media.parts[0][1][:CLIPS]]
     features = processor(clips, sampling_rate=16_000, return_tensors="pt").input_features
 
     def transcribe(model, rows, **options):
         texts = processor.batch_decode(model.generate(rows, language="en", **options), skip_special_tokens=True)
-        return [re.findall(r"[\w']+", text.lower()) for text in texts]
+        return list(map(words_of, texts))
 
     if speed:
         fixed = {"min_new_tokens": 48, "max_new_tokens": 48}
@@ -100,8 +105,12 @@ def speech(models, name, path, speed):
         key: [words for rows in features.split(16) for words in transcribe(model, rows, max_new_tokens=128)]
         for key, model in models.items()
     }
-    total = sum(map(len, said["teacher"]))
-    return {"words": total} | {key: sum(map(edits, said["teacher"], texts)) / total for key, texts in said.items()}
+    spoken = [words_of(file.with_suffix(".txt").read_text(encoding="utf-8")) for file in files]
+    return {"words": sum(map(len, said["teacher"]))} | {
+        key + label: sum(map(edits, wanted, texts)) / sum(map(len, wanted))
+        for label, wanted in (("", said["teacher"]), (", against the text", spoken))
+        for key, texts in said.items()
+    }
 
 
 def images(models, name, path, speed):

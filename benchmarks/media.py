@@ -33,6 +33,7 @@ def speech(folder, count, texts, generator):
         text = " ".join(words[start : start + generator.randint(10, 60)])
         voice = ["-v", generator.choice(VOICES), "-s", str(generator.randint(150, 180))]
         subprocess.run(["espeak-ng", *voice, "-w", folder / f"{index}.wav", "--stdin"], input=text.encode(), check=True)
+        (folder / f"{index}.txt").write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":
