@@ -61,6 +61,7 @@ def _register() -> None:
     transformers.AutoConfig.register("splat", SplatConfig, exist_ok=True)
     for auto, name in AUTO_CLASSES.items():
         getattr(transformers, auto).register(SplatConfig, getattr(public, name), exist_ok=True)
+    transformers.AutoModelForMultimodalLM.register(SplatConfig, public.SplatForImageTextToText, exist_ok=True)
     # What the package adds to the code that a checkpoint carries.
     SplatConfig.survey = staticmethod(survey)
     ShipsCode.code_files = staticmethod(generate_code)  # type: ignore[method-assign]

@@ -223,6 +223,8 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         # Transformers tells checkpoints' classes apart by the files that the config's module imports. Naming the
         # entry, which imports them all, keeps two folders of one name from sharing a class.
         classes = {"AutoConfig": "SplatConfig"} | auto_classes(self.splat_kind)
+        if "AutoModelForImageTextToText" in classes:  # only: irregular
+            classes["AutoModelForMultimodalLM"] = classes["AutoModelForImageTextToText"]
         fields["auto_map"] = {auto: f"{ENTRY}.{name}" for auto, name in classes.items()}
         return fields
 

@@ -6,7 +6,7 @@ import torch
 
 from ..configuration.stacks import stacks_of
 from ..modeling.cache import carried_cache
-from .calibration import Batch
+from .inputs import Batch
 from .teacher import as_teacher, on_device, run_trunk
 
 ANSWER_LENGTH = 256

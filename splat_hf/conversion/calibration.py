@@ -1,36 +1,32 @@
-"""The inputs on which a conversion is trained and judged. They are drawn from all over the data."""
+"""Calibration on text, which is drawn from all over the data or sampled from the teacher."""
 
 import itertools
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import Cache, PreTrainedConfig
 
 from ..configuration.stacks import is_decoder, stack_config
 from ..data.chats import turn_marks
-from ..data.media import Media
 from ..data.rows import Rows, is_running
 from ..data.sampling import Passage, Passages, in_turns, text_of
 from ..data.tokens import batched, cut, interleave, opening_tokens, token_pieces
 from ..modeling.cache import carried_cache
-from ..modeling.hosts.families import input_kind, position_limit
+from ..modeling.hosts.families import position_limit
+from .inputs import HELD_OUT_SEQUENCES, LEAST_SEQUENCES, SHUFFLED, Batch, Calibration
+from .media_calibration import media_calibration
 from .planting import Planter
 from .recipe import Recipe
 from .teacher import as_teacher, input_device
 
-Batch = dict[str, Tensor]
 Item = TypeVar("Item")
 
-HELD_OUT_SEQUENCES = 4
-LEAST_SEQUENCES = HELD_OUT_SEQUENCES + 2
 SHORT_LENGTH = 1024  # for data that does not hold enough sequences of the default length
-SHUFFLED = 256  # batches or images held in memory for shuffling
 # In characters: a passage for each token of a sequence, and one draw of passages for each token of the budget.
 PASSAGE, DRAW = 32, 8
 MOST_DRAWN = LEAST_STREAMED = 2**24
@@ -38,36 +34,14 @@ LEAST_PASSAGES = 32
 QUERY_WORDS = 12
 TURN_TOKENS = (96, 384)  # the most that a sampled user and assistant say at once
 MOST_SAMPLES = 1024  # sequences; a greater budget reads them again
-MEDIA_INPUTS = ("pixel_values", "input_values", "input_features")
-FIRST_CLIPS = 64  # the longest of these is held out
-CLIP_SECONDS = 10  # unless the model takes one length only
 SAMPLING_CACHE = 2**30  # elements of keys and values
-
-
-@dataclass
-class Calibration:
-    """Training and held-out inputs, which share nothing.
-
-    Args:
-        batches: `batches(tokens, seed)` is an endless stream of batches of about that many tokens.
-        held_out: batches for the report. A decoder's are the consecutive sequences of one stretch of text.
-        length: the tokens in a row. For images and audio it is 0 until the model has read one.
-        long_batches: with `max_length`, `long_batches(seed)` is an endless stream of rows beyond the teacher's `limit`.
-    """
-
-    batches: Callable[[int, int], Iterator[Batch]]
-    held_out: list[Batch]
-    preprocessor: Any
-    length: int
-    long_batches: Callable[[int], Iterator[Batch]] | None = None
-    limit: int | None = None
 
 
 def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrainedConfig, recipe: Recipe) -> Calibration:
     """Open files, folders or Hub data sets, and check that they hold enough."""
     length = recipe.sequence_length(host)
     if length is None:
-        return _media_calibration(sources, host, preprocessor, recipe)
+        return media_calibration(sources, host, preprocessor, recipe)
     rows = Rows(sources, column=recipe.column, split=recipe.split, streaming=True)
     wanted = DRAW * recipe.budget(host)
     longest = recipe.max_length or length
@@ -311,46 +285,3 @@ def _encoder_calibration(
     rows = [encode(text, longest) for text in whole]
     held_out.append(padded([row for row in rows if len(row) == max(map(len, rows))]))
     return Calibration(batches, held_out, tokenizer, length, long_batches)
-
-
-def _media_calibration(sources: Sequence[str], host: PreTrainedConfig, processor: Any, recipe: Recipe) -> Calibration:
-    """No batch has padding: clips are cut to the shortest in their batch. Those that fit the window are passed over."""
-    kind, near = input_kind(host), recipe.exact_tokens(host)
-    processor = getattr(processor, "image_processor" if kind == "images" else "feature_extractor", processor)
-    rate = {"sampling_rate": processor.sampling_rate} if kind == "audio" else {}
-    seconds = getattr(processor, "chunk_length", CLIP_SECONDS)
-    media = Media(sources, kind, column=recipe.column, split=recipe.split, seed=recipe.seed, seconds=seconds, **rate)
-
-    def encode(item: Any) -> tuple[str, Tensor]:
-        features = processor(item, return_tensors="pt", **rate)
-        return next((name, features[name][0]) for name in MEDIA_INPUTS if name in features)
-
-    def stacked(items: Sequence[tuple[str, Tensor]]) -> Batch:
-        least = tuple(slice(min(sizes)) for sizes in zip(*(x.shape for _, x in items), strict=True))
-        return {items[0][0]: torch.stack([x[least] for _, x in items])}
-
-    first = list(itertools.islice(media, FIRST_CLIPS if kind == "audio" else LEAST_SEQUENCES))
-    if len(first) < LEAST_SEQUENCES:
-        items = "images" if kind == "images" else "clips"
-        raise ValueError(f"{media.source} is too short: conversion needs at least {LEAST_SEQUENCES} {items}.")
-    # The report reads the longest held-out clip, which must reach beyond the window.
-    last = max(range(HELD_OUT_SEQUENCES - 1, len(first)), key=lambda index: len(first[index]) if kind == "audio" else 0)
-    held = [*range(HELD_OUT_SEQUENCES - 1), last]
-
-    def batches(tokens: int, seed: int) -> Iterator[Batch]:
-        generator, tokens_per_number = random.Random(seed), calibration.length / longest[1].numel()
-        while True:
-            inputs = (encode(item) for index, item in enumerate(media) if index not in held)
-            items: list[tuple[str, Tensor]] = []
-            for items in batched((x for x in inputs if x[1].numel() * tokens_per_number > near + 1), SHUFFLED):
-                generator.shuffle(items)
-                items.sort(key=lambda item: item[1].numel())  # clips of about one length go together
-                groups = list(batched(items, max(tokens // calibration.length, 1)))
-                yield from map(stacked, generator.sample(groups, len(groups)))
-            if not items:
-                raise ValueError(f"Only held-out clips of {media.source} reach beyond the window. Give longer clips.")
-
-    held_out = [encode(first[index]) for index in held]
-    longest = max(held_out, key=lambda item: item[1].numel())
-    calibration = Calibration(batches, [stacked([x for x in held_out if x[1].shape == longest[1].shape])], processor, 0)
-    return calibration

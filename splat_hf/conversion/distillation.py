@@ -20,8 +20,8 @@ from ..data.tokens import interleave
 from ..training.arguments import OneDeviceArguments
 from ..training.checkpoints import latest_checkpoint
 from ..training.lora import linear_layers, lora_config, merged
-from .calibration import Batch, Calibration
 from .extension import in_chunks
+from .inputs import Batch, Calibration
 from .teacher import as_teacher, bounded_activations, gradient_scale, mismatch, outputs, splat_sites
 from .transfer import STEP_TOKENS, one_cycle, parameter_groups
 

@@ -24,7 +24,7 @@ from ..modeling.attached.layer import HostCall
 from ..ops.attend import UNSEEN, by_distance, scores_of
 from ..ops.precision import span_length
 from ..ops.rotary import turn
-from .calibration import Batch
+from .inputs import Batch
 from .teacher import bounded_activations, gradient_scale, in_mode, on_device, predicted_ids, run_trunk, splat_sites
 
 BLOCK = 128

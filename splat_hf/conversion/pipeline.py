@@ -14,10 +14,10 @@ from ..configuration.stacks import is_decoder, stack_config, stacks_of
 from ..modeling.hosts.families import input_kind
 from .answers import answer_length, answered, encoded
 from .attach import attach
-from .calibration import Batch, Calibration
 from .distillation import distil
 from .extension import extend_positions
 from .importance import head_importance, measure_importance
+from .inputs import Batch, Calibration
 from .recipe import Recipe, choosable_layers
 from .survey import survey
 from .teacher import as_teacher, fast_matmuls, one_stack, outputs, splat_sites

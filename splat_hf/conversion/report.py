@@ -17,9 +17,9 @@ from ..evaluation.recall import needle_recall
 from ..modeling.attached.diagnosis import diagnose
 from ..modeling.cache import cache_bytes, carried_cache
 from .answers import answer_length, answered
-from .calibration import Batch, Calibration
 from .controls import CONVERTED, KEYDIFF, SLOTS_ALONE, WINDOW, control
 from .extension import in_chunks
+from .inputs import Batch, Calibration
 from .recipe import longest_input
 from .teacher import as_teacher, fast_matmuls, in_mode, outputs, run_trunk, splat_sites
 

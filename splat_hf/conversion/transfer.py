@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 from ..modeling.attached.diagnosis import exact_read
 from ..modeling.attached.layer import AttachedAttention, HostCall, Reads
-from .calibration import Batch
+from .inputs import Batch
 from .scoring import ScorerFit
 from .teacher import gradient_scale, in_mode, run_trunk, splat_sites
 

@@ -15,7 +15,8 @@ from transformers import AutoConfig
 from splat_hf import convert
 from splat_hf.cli import main
 from splat_hf.conversion.answers import answered
-from splat_hf.conversion.calibration import Calibration
+from splat_hf.conversion.calibration import open_calibration
+from splat_hf.conversion.inputs import Calibration
 from splat_hf.conversion.recipe import Recipe
 from splat_hf.conversion.report import Report
 from splat_hf.conversion.source import load_host_config, save_companions
@@ -230,3 +231,13 @@ def test_a_few_long_clips_among_short_ones_are_enough(tmp_path):
     long[0][0].unlink()
     with pytest.raises(ValueError, match="Give longer clips"):
         convert(host, data=tmp_path, tokenizer=preprocessor("wav2vec2"), **options)
+
+
+def test_whisper_is_calibrated_on_filled_inputs_as_well_as_padded_ones(data):
+    check_host(config := AutoConfig.for_model("whisper", **FAMILIES["whisper"]))
+    extractor = preprocessor("whisper")
+    extractor.n_samples = 4000  # more than any one clip, and no more than two
+    calibration = open_calibration([str(data / "audio")], extractor, config, Recipe())
+    calibration.length = 50
+    ends = next(calibration.batches(8 * 50, 0))["input_features"][:, :, -3:]
+    assert (ends.flatten(1).std(dim=1) > 0).sum() == len(ends) // 2 == 4

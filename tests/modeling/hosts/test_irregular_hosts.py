@@ -343,7 +343,9 @@ def test_without_the_package_each_loads_runs_and_saves_again(tmp_path):
     starts = {family: prompt(family) if converted(family).can_generate() else None for family in families}
     for family in families:
         converted(family).save_pretrained(tmp_path / family)
-    torch.save({f: (auto(f).__name__, inputs(f), starts[f]) for f in families}, tmp_path / "inputs.pt")
+    autos = {family: auto(family).__name__ for family in families} | {"gemma3": "AutoModelForMultimodalLM"}
+    assert type(transformers.AutoModelForMultimodalLM.from_pretrained(tmp_path / "gemma3")) is type(converted("gemma3"))
+    torch.save({f: (autos[f], inputs(f), starts[f]) for f in families}, tmp_path / "inputs.pt")
     run_without_package(ALONE, tmp_path)
     for family, (output, text, dtypes) in torch.load(tmp_path / "found.pt").items():
         close(output, converted(family)(**inputs(family))[0])
