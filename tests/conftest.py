@@ -11,6 +11,9 @@ import torch
 from tiny import tiny_converted, tiny_host, tiny_tokenizer
 from workflow import sentences
 
+from splat_hf.ops import precision
+
+precision.EMULATED = None  # every machine tests bf16 as a GPU runs it; test_matmul.py tests the widened form
 torch.set_num_threads(1)  # the models are tiny, and a second thread only waits
 
 

@@ -69,7 +69,7 @@ class AttachedOptions:
         reach, shares = host_reach(host), self.slot_shares
         if reach is not None and self.window > reach:
             raise ValueError(f"`window` is {self.window}, but this model sees {reach} tokens. Use a smaller window.")
-        if self.slots and not first.causal:
+        if self.slots and not first.causal:  # only: encoder
             raise ValueError("`slots` has no effect on an encoder, which keeps no cache. Remove it.")
         if shares is not None and (
             [len(layer) for layer in shares] != [first.key_heads] * len(first.layers)

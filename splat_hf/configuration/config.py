@@ -97,7 +97,7 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
             # A saved config may hold whatever a user once set on it.
             _reject_unknown(kwargs, names, backbone_config)
         kwargs.pop("model_type", None)
-        overrides = {}
+        overrides = {}  # only: native
         if backbone_config is None:  # only: native
             kwargs.setdefault("max_position_embeddings", NATIVE_LENGTH)
         if backbone_config is not None:  # only: converted

@@ -1,4 +1,4 @@
-"""Faster fp32 inference on AMD processors, where torch's MKL uses neither AVX-512 nor, for few rows, all threads."""
+"""Faster inference on AMD processors, where torch uses neither AVX-512 nor all threads, and may emulate bf16."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,9 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from ..ops.precision import matmul_dtype
+
 NARROW = torch.backends.mkl.is_available() and torch.cpu.get_capabilities().get("cpu_name", "").startswith("AMD")
 AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-LEAST_WEIGHTS, FEW_ROWS = 2**16, 128
+LEAST_WEIGHTS, FEW_ROWS, WIDENED_ROWS = 2**16, 128, 16
 
 
 class _WideLinear(nn.Linear):
@@ -16,9 +18,12 @@ class _WideLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias, parts = self.weight, self.bias, self.threads
-        plain = type(x) is Tensor and type(weight) is nn.Parameter and x.dtype == weight.dtype == torch.float32
+        plain = type(x) is Tensor and type(weight) is nn.Parameter and x.dtype == weight.dtype
         if plain and x.is_cpu and x.numel() and weight.numel() >= LEAST_WEIGHTS and not torch.is_grad_enabled():
             (size, width), rows = weight.shape, x.numel() // x.shape[-1]
+            if x.dtype != torch.float32:  # half precision sums in fp32 anyway, and enough rows repay the copies
+                wide = matmul_dtype(x) if rows >= WIDENED_ROWS else x.dtype
+                return nn.functional.linear(*(y.to(wide) for y in (x, weight, bias) if y is not None)).to(x.dtype)
             if rows <= FEW_ROWS and parts > 1 and size % parts == 0:  # each thread takes a slice of the weight
                 slices, inputs = weight.reshape(parts, -1, width), x.reshape(rows, width).expand(parts, -1, -1)
                 output = slices.bmm(inputs.mT) if rows == 1 else inputs.bmm(slices.mT).transpose(0, 1)

@@ -54,8 +54,8 @@ class SplatPreTrainedModel(SavingMixin, PreTrainedModel):
             raise ValueError(f"This is a {config.model_type} model, not a Splat one. Convert it with splat_hf.convert.")
         public = next(base for base in reversed(cls.__mro__) if base.__name__ in AUTO_CLASSES.values())
         backbone = config.backbone_config
-        host: Any
-        mixins: tuple[type, ...] = ()
+        host: Any  # only: package
+        mixins: tuple[type, ...] = ()  # only: native
         if backbone is None:  # only: native
             host = NATIVE_CLASSES.get(public.__name__)
         if backbone is not None:  # only: converted

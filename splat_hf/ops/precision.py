@@ -8,6 +8,7 @@ from torch import Tensor
 # Factors below this are flushed or floored, so that the product of two of them is still a normal fp32 number:
 # many CPUs are a hundred times slower on denormals.
 NEGLIGIBLE = 1e-18
+EMULATED = torch.bfloat16 if torch.backends.cpu.get_cpu_capability() == "AVX2" else None  # at a ninth of fp32's speed
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -29,9 +30,9 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def matmul_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype of matmuls over codes. fp16 becomes fp32: it holds neither a code's tail nor a long sum."""
+    """The dtype of matmuls over codes. fp16 holds neither a code's tail nor a long sum, and an emulated one is slow."""
     dtype = autocast_dtype(tensor)
-    return torch.float32 if dtype == torch.float16 else dtype
+    return torch.float32 if dtype == torch.float16 or (dtype == EMULATED and tensor.is_cpu) else dtype
 
 
 def no_autocast(tensor: Tensor) -> AbstractContextManager:

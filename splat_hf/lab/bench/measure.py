@@ -189,6 +189,8 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
     if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
         # The two above send only narrower dtypes to oneDNN. They give fp32 to MKL, which is far slower on AMD.
         routes.append(lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
+    if device.type == "cpu" and dtype != torch.float32:  # a processor may only emulate half precision
+        routes.append(lambda: linear(left.float(), right.float()).to(dtype))
     calls = [Workload(route, lambda _: 0.0) for route in routes]
     return 2 * size**3 / min(_call(call, device)[1] for _ in range(4) for call in calls)
 

@@ -16,7 +16,7 @@ from transformers import initialization as init
 
 from ...configuration.attached import AttachedOptions
 from ...ops.attend import Read, merge
-from ...ops.precision import cast, no_autocast, state_dtype
+from ...ops.precision import cast, matmul_dtype, no_autocast, state_dtype
 from ...ops.rotary import Rotary
 from ...ops.scan import merge_starts, parallel_scan
 from ...ops.slots import NEVER
@@ -87,11 +87,11 @@ class CausalAttachedAttention(AttachedAttention):
             if torch.is_grad_enabled():  # parameters that take no part would stall distributed training
                 output = output + 0 * sum(x.flatten()[0] for x in self.parameters()).to(output.dtype)  # type: ignore[union-attr]
             return output, state if cache is None else self.store.fill(tokens, state, self.scorer, call.rotary)
-        gate, outputs = self.gate(value.dtype), []
+        gate, outputs = self.gate(matmul_dtype(value)), []
         for span in _spans(tokens):
             end = seen if seen >= limit else seen + span.key.shape[2]
             exact, state = self.exact(span, state, seen, end, call, self.store)
-            outputs.append(gate(self.reads(span, exact, state, call)).transpose(1, 2))
+            outputs.append(cast(gate(self.reads(span, exact, state, call)), value.dtype).transpose(1, 2))
             seen = end
         # Joined as [B, T, Hq, D], which is the layout that the host wants back.
         return call.layout.restore((outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).transpose(1, 2)), state

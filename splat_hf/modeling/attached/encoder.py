@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from ...configuration.attached import AttachedOptions
 from ...ops.attend import Read
 from ...ops.layout import Layout, is_free_to_read
-from ...ops.precision import state_dtype
+from ...ops.precision import matmul_dtype, state_dtype
 from ...ops.rotary import turn
 from ...ops.window import sum_beyond, two_sided_band, window_attention
 from .layer import AttachedAttention, HostCall, Reads
@@ -55,7 +55,7 @@ class EncoderAttachedAttention(AttachedAttention):
         return layout.restore(self._read_near(query, key, value, _live(layout, key), call)[0])
 
     def _mixed(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
-        return call.layout.restore(self.mix(self.read(query, key, value, call), value.dtype))
+        return call.layout.restore(self.mix(self.read(query, key, value, call), matmul_dtype(value)).to(value.dtype))
 
     def read(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, known: Reads | None = None) -> Reads:
         """The exact read depends on no parameter, so it is taken from `known` reads of the same inputs, if any."""

@@ -147,7 +147,7 @@ def new_layer(module: Any, options: AttachedOptions, slots: list[int]) -> Attach
     """A splat layer that fits a host's attention module, on its device and in its dtype."""
     stack = module.splat_site.stack
     sizes = stack.heads, stack.key_heads, head_width(module), options
-    layer: AttachedAttention
+    layer: AttachedAttention  # only: package
     if stack.causal:  # only: decoder
         host = module.config
         reach, cap = host_reach(host), max(options.max_distance or host_length(host) // 2, options.window)
