@@ -32,7 +32,8 @@ def main(argv: list[str]) -> None:
         type=layers,
         metavar="COUNT",
         help="how many layers keep full attention, chosen by measurement; or, with a comma, which ones, as in 3,11 "
-        "or 3, (default: none, which gives constant memory; images and audio: a quarter; Whisper: half)",
+        "or 3, (default: none, which gives constant memory; images, audio and encoder-decoders: a quarter; "
+        "Whisper: half)",
     )
     add(
         "--window",

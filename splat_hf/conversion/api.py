@@ -47,8 +47,8 @@ def convert(
             encoder-decoder for text and 256 in Whisper.
         sinks: how many first tokens it attends to exactly as well; 4 unless `window` is 0.
         softmax_layers: the layers that keep full attention, or how many: by default none, but a quarter in an encoder
-            of images or audio, and half in Whisper's. A count is placed by measurement if there is `data`, and else
-            spread evenly.
+            of images or audio or in that of an encoder-decoder, and half in Whisper's. A count is placed by measurement
+            if there is `data`, and else spread evenly.
         slots: how many earlier tokens a decoder's KV head holds exactly, on average. By default a sixteenth of the
             model's length, and at least 128.
         max_length: the tokens to which a table of learned positions is extended. Give the tokenizer this

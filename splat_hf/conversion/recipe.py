@@ -30,10 +30,10 @@ class Usual(NamedTuple):
 def usual_for(host: PreTrainedConfig) -> Usual:
     if host.model_type == "whisper":  # every clip has as many frames, and a third of its heads read them all
         return Usual(min(256, host.max_source_positions // 4), softmax_share=1 / 2, num_anchors=64, tokens=900_000)
+    if host.is_encoder_decoder and input_kind(host) == "text":  # small errors in the encoder change the answers
+        return Usual(window=128, softmax_share=1 / 4)
     # One layer of full attention makes a long text quadratic. An image or a clip has a bounded length.
-    if input_kind(host) != "text" and not is_decoder(host):
-        return Usual(softmax_share=1 / 4)
-    return Usual(window=128) if host.is_encoder_decoder else Usual()
+    return Usual() if is_decoder(host) or input_kind(host) == "text" else Usual(softmax_share=1 / 4)
 
 
 @dataclass

@@ -210,7 +210,7 @@ def test_an_encoder_decoder_whose_layers_split_their_cache_is_accepted():
 
 @pytest.mark.parametrize(
     ("family", "fields", "window", "anchors", "softmax_layers"),
-    [("whisper", {}, 256, 64, [5, 7]), ("t5", {}, 128, 16, []), ("wav2vec2", {"num_hidden_layers": 4}, 64, 16, [2])],
+    [("whisper", {}, 256, 64, [5, 7]), ("t5", {}, 128, 16, [9]), ("wav2vec2", {"num_hidden_layers": 4}, 64, 16, [2])],
 )
 def test_the_defaults_suit_the_host_and_give_way_to_options(family, fields, window, anchors, softmax_layers):
     check_host(config := AutoConfig.for_model(family, **fields))
