@@ -36,7 +36,7 @@ def what_to_train(host: PreTrainedModel, recipe: Recipe) -> str | None:
     if offloaded and recipe.train not in (None, "splat"):
         raise ValueError(f"train={recipe.train!r} cannot change weights that device_map offloads. Use train='splat'.")
     survey(host.config)
-    # An encoder-decoder's answers gain more from a longer transfer than from distilling its encoder.
+    # Whisper's answers gain more from a longer transfer than from distilling its encoder. T5 was not compared so.
     needless = (is_decoder(host.config) or host.config.is_encoder_decoder) and not recipe.max_length
     # A task's head was fitted to the weights as they are, and then keeps its answers on inputs that fit the window.
     tuned = type(host).__name__.endswith(("Classification", "QuestionAnswering", "MultipleChoice"))
