@@ -39,7 +39,8 @@ def main(argv: list[str]) -> None:
         "--window",
         type=int,
         metavar="N",
-        help="latest tokens attended to exactly (default: 64; text encoder-decoders: 128; Whisper: 256; 0: pure splat)",
+        help="latest tokens attended to exactly (default: 32; encoders: 64; text encoder-decoders: 128; "
+        "Whisper: 256; 0: pure splat)",
     )
     add(
         "--slots",
@@ -47,6 +48,19 @@ def main(argv: list[str]) -> None:
         metavar="N",
         help="earlier tokens that a decoder's KV head holds exactly, on average (default: a sixteenth of the model's "
         "length, at least 128)",
+    )
+    add(
+        "--block-size",
+        type=int,
+        metavar="N",
+        help="a decoder evicts only after every N tokens (default: a power of two near an eighth of the slots, from 16 "
+        "to 1024)",
+    )
+    add(
+        "--exact-tokens",
+        type=int,
+        metavar="N",
+        help="a decoder evicts nothing, and so is its teacher, up to N tokens (default: sinks + slots + window)",
     )
     add("--sinks", type=int, metavar="N", help="first tokens attended to exactly (default: 4)")
     add(

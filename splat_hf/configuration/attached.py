@@ -12,6 +12,9 @@ from .stacks import is_decoder, stack_config, stacks_of
 # A model made of sliding layers alone is converted only if they are at least this wide.
 WIDE_WINDOW = 1024
 LIMITS = {"window": (0, 2**17), "sinks": (0, 2**12), "num_anchors": (1, 2**12), "slots": (0, 2**20)}
+DECODER_LIMITS = {"block_size": (1, 2**14), "exact_tokens": (0, 2**28), "teacher_length": (2, 2**28)}
+SLOTS_A_BLOCK_TOKEN, LEAST_BLOCK, MOST_BLOCK = 8, 16, 1024  # the rule of the default `block_size`
+DECODER_WINDOW = 32  # a decoder's query sees its own block so far too
 
 
 @dataclass
@@ -19,13 +22,16 @@ class AttachedOptions:
     """How splat attention is attached to a host. `with_defaults` gives the defaults that suit that host.
 
     Args:
-        window: each token attends exactly to this many latest tokens, itself included (encoders: on both sides).
+        window: each token attends exactly to at least this many latest tokens, itself included (encoders: on both
+            sides).
         sinks: and to this many first tokens of its document.
         slots: and, in a decoder, to this many chosen tokens in between, on average over the KV heads.
         softmax_layers: the layers that keep full softmax attention.
         num_anchors: anchors in each KV head's codebook.
         slot_shares: for each layer and KV head, its weight in sharing out the slots. None: equal shares, no scorer.
-        max_distance: a key further back is scored as if it stood there. None: half the host's length.
+        block_size: a decoder evicts only after every this many tokens. None: a power of two near an eighth of `slots`.
+        exact_tokens: a decoder evicts nothing before this many tokens. None: `sinks` + `slots` + `window`.
+        teacher_length: the tokens that the teacher was made for. Rotary positions move back when they reach it.
         calibrated: whether the layers were fitted to the host. If not, their gates start shut.
         untrained: whether those gates were still shut when the model was made or last saved.
         turned_keys, address_gain: address a key as seen from a window further on, and rotated features at this scale.
@@ -37,7 +43,9 @@ class AttachedOptions:
     num_anchors: int = 64
     slots: int = 0
     slot_shares: list[list[float]] | None = None
-    max_distance: int | None = None
+    block_size: int | None = None
+    exact_tokens: int | None = None
+    teacher_length: int | None = None
     calibrated: bool = False
     untrained: bool = True
     turned_keys: bool = False
@@ -46,8 +54,12 @@ class AttachedOptions:
     def __post_init__(self) -> None:
         for name, (least, most) in LIMITS.items():
             require_count(name, getattr(self, name), least, most)
-        if self.max_distance is not None:
-            require_count("max_distance", self.max_distance, 1, 2**28)
+        for name, (least, most) in DECODER_LIMITS.items():
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name), least, most)
+        for name in self._given_block_options():
+            if not self.window:
+                raise ValueError(f"`{name}` has no effect with window=0. Remove it for pure splat, or give a window.")
         for name in ("sinks", "slots"):
             if getattr(self, name) and not self.window:
                 raise ValueError(
@@ -57,6 +69,24 @@ class AttachedOptions:
         if not isinstance(layers, list | tuple | range) or any(type(index) is not int for index in layers):
             raise ValueError(f"`softmax_layers` is {layers!r}. Use a list of layer indices.")
         self.softmax_layers = sorted(set(layers))
+
+    def _given_block_options(self) -> list[str]:
+        return [name for name in ("block_size", "exact_tokens") if getattr(self, name) is not None]
+
+    def block(self) -> int:
+        """`block_size`, or its default."""
+        if self.block_size is not None:
+            return self.block_size
+        nearest = 2 ** round(math.log2(max(self.slots / SLOTS_A_BLOCK_TOKEN, LEAST_BLOCK)))
+        return min(nearest, MOST_BLOCK, (self.teacher_length or 2 * MOST_BLOCK) // 2)
+
+    def exact(self) -> int:
+        """`exact_tokens`, or its default: what the budget holds when it is spread evenly."""
+        return self.sinks + self.slots + self.window if self.exact_tokens is None else self.exact_tokens
+
+    def shift_length(self, host: PreTrainedConfig) -> int:
+        """The length at which positions move back by half. The window must lie within the half that is kept."""
+        return max(self.teacher_length or teacher_length(host), 2 * self.window)
 
     def check_against(self, host: PreTrainedConfig) -> None:
         first, count = stacks_of(host)[0], stacks_of(host)[-1].layers.stop
@@ -71,6 +101,14 @@ class AttachedOptions:
             raise ValueError(f"`window` is {self.window}, but this model sees {reach} tokens. Use a smaller window.")
         if self.slots and not first.causal:  # only: encoder
             raise ValueError("`slots` has no effect on an encoder, which keeps no cache. Remove it.")
+        for name in self._given_block_options():
+            if not first.causal:
+                raise ValueError(f"`{name}` has no effect on an encoder, which keeps no cache. Remove it.")
+        if self.block_size and self.teacher_length and self.block_size > self.teacher_length // 2:
+            raise ValueError(
+                f"`block_size` is {self.block_size}, but this model's teacher takes {self.teacher_length} tokens. "
+                "Use half of that at most."
+            )
         if shares is not None and (
             [len(layer) for layer in shares] != [first.key_heads] * len(first.layers)
             or not all(0 <= share < math.inf for layer in shares for share in layer)
@@ -96,8 +134,13 @@ def require_count(name: str, value: Any, least: int, most: int) -> None:
         raise ValueError(f"`{name}` is {value!r}. Use a whole number from {least} to {most:,}.")
 
 
-def with_defaults(given: dict[str, Any], host: PreTrainedConfig, format_version: int | None = None) -> dict[str, Any]:
+def with_defaults(
+    given: dict[str, Any], host: PreTrainedConfig, format_version: int | None = None, max_distance: int | None = None
+) -> dict[str, Any]:
     """Fill in the options that depend on the host, or that a checkpoint of an older format lacks."""
+    if stacks_of(host)[0].causal:
+        # Format 2 scored a key beyond `max_distance` as if it stood there. No position shifts within that distance.
+        given = {"teacher_length": max(teacher_length(host), (max_distance or 0) + 1)} | given
     if format_version == 1:  # only: package
         # Its frames were fitted to keys turned back by the query that evicts them, with the rotary's scale left on.
         # Recording that leaves every weight as it is, so its adapters and Trainer checkpoints still fit.
@@ -107,11 +150,17 @@ def with_defaults(given: dict[str, Any], host: PreTrainedConfig, format_version:
         gain = 1.0 if kind == "default" else ROPE_INIT_FUNCTIONS[kind](host, **layer)[1] ** 2
         fitted = {"calibrated": True, "untrained": False, "address_gain": gain}
         if rope and is_decoder(host):
-            fitted |= {"turned_keys": True, "max_distance": host.max_position_embeddings - 1}
+            fitted |= {"turned_keys": True}
         return fitted | given
     slots = max(host_length(host) // 16, 128) if stacks_of(host)[0].causal and given.get("window", 1) else 0
     small = is_decoder(host) or given.get("window", 1)  # beside a window, more anchors cost far more than they gain
-    return ({"num_anchors": 16} if small else {}) | {"slots": slots} | given
+    defaults = {"slots": slots} | ({"num_anchors": 16} if small else {})
+    return defaults | ({"window": DECODER_WINDOW} if is_decoder(host) else {}) | given
+
+
+def teacher_length(host: PreTrainedConfig) -> int:
+    """One more than the greatest distance between two tokens that the host's first stack has met."""
+    return max(min(host_length(host), getattr(stack_config(host), "max_position_embeddings", None) or 2**28), 2)
 
 
 def host_length(host: PreTrainedConfig) -> int:

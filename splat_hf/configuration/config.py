@@ -12,7 +12,7 @@ from .native import NativeOptions
 from .shipping import ENTRY, ShipsCode, write_code
 from .stacks import stacks_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MOST_LABELS = 2**22
 # The heads of the kinds that have these words. Where a host's class serves two heads, the earlier names it.
 _HEADS = {
@@ -91,7 +91,8 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         if backbone_config is not None and "transformers_version" not in kwargs:  # only: package
             SplatConfig.survey(backbone_config)
         if backbone_config is not None:  # a saved config holds every option  # only: package
-            given = with_defaults(given, backbone_config, format_version)
+            max_distance = kwargs.pop("max_distance", None) if format_version == 2 else None
+            given = with_defaults(given, backbone_config, format_version, max_distance)
         options = kind(**given)
         if "transformers_version" not in kwargs:  # only: package
             # A saved config may hold whatever a user once set on it.

@@ -28,6 +28,8 @@ def convert(
     softmax_layers: int | Sequence[int] | None = None,
     *,
     slots: int | None = None,
+    block_size: int | None = None,
+    exact_tokens: int | None = None,
     max_length: int | None = None,
     data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     tokenizer: Any = None,
@@ -43,14 +45,18 @@ def convert(
 
     Args:
         model: a loaded model, a Hub name or a folder.
-        window: how many latest tokens each token attends to exactly. 0 is pure splat. By default 64, but 128 in an
-            encoder-decoder for text and 256 in Whisper.
+        window: how many latest tokens each token attends to exactly. 0 is pure splat. By default 32 in a decoder, 64
+            in an encoder, 128 in an encoder-decoder for text and 256 in Whisper.
         sinks: how many first tokens it attends to exactly as well; 4 unless `window` is 0.
         softmax_layers: the layers that keep full attention, or how many: by default none, but a quarter in an encoder
             of images or audio or in that of an encoder-decoder, and half in Whisper's. A count is placed by measurement
             if there is `data`, and else spread evenly.
         slots: how many earlier tokens a decoder's KV head holds exactly, on average. By default a sixteenth of the
             model's length, and at least 128.
+        block_size: a decoder evicts only after every this many tokens. By default a power of two near an eighth of
+            `slots`, from 16 to 1,024.
+        exact_tokens: a decoder evicts nothing, and so is its teacher, up to this many tokens. By default `sinks` +
+            `slots` + `window`.
         max_length: the tokens to which a table of learned positions is extended. Give the tokenizer this
             `model_max_length` too.
         data: one or more files, folders or Hub data sets, of text, images or audio.
@@ -61,6 +67,7 @@ def convert(
     >>> splat = convert("HuggingFaceTB/SmolLM2-135M", window=64, sinks=4, slots=512)
     """
     sizes = {"window": window, "sinks": sinks, "softmax_layers": softmax_layers, "slots": slots}
+    sizes |= {"block_size": block_size, "exact_tokens": exact_tokens}
     recipe = Recipe.of(**sizes, max_length=max_length, **options)
     if data is None and (inert := sorted(options.keys() - {"num_anchors"}) + ["tokenizer"] * (tokenizer is not None)):
         raise ValueError(f"`{inert[0]}` has no effect without `data`. Pass data to train on, or remove it.")

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 
+from ..configuration.attached import AttachedOptions
 from ..modeling.hosts.model import new_layer
 from ..ops.rotary import turn
 from .teacher import in_mode, splat_sites
 
 CONVERTED, SLOTS_ALONE, KEYDIFF, WINDOW = "converted", "slots alone", "KeyDiff", "plain window"
-ENTRY_NUMBERS = 12  # bytes beside an entry's key and value: its rank, level and position
+ENTRY_NUMBERS = 8  # bytes beside an entry's key and value: its level and its position
 
 
 class KeyDiff(nn.Module):
@@ -27,9 +28,16 @@ class KeyDiff(nn.Module):
     def forward(self, key: Tensor, value: Tensor, rank: Tensor) -> Tensor:
         key = key.float() * (rank >= 0).unsqueeze(-1)
         key = key if self.site.embedding is None else turn(key, *self.site.rotary(key).angles(rank))
-        sums = key.cumsum(dim=2) + (self.total if rank[0, 0, 0] > 0 else 0)
+        sums = key.cumsum(dim=2) + self.total.to(key.device) * (rank[:, :, :1, None] != 0)
         self.total = sums[:, :, -1:]
         return -64 * cosine_similarity(key, sums, dim=-1)
+
+
+def _with_same_boundaries(options: AttachedOptions) -> AttachedOptions:
+    """A control has a few slots more, which must not move the defaults that follow them."""
+    if not options.window or options.teacher_length is None:
+        return options
+    return dataclasses.replace(options, block_size=options.block(), exact_tokens=options.exact())
 
 
 @contextmanager
@@ -38,6 +46,7 @@ def control(model: Any, name: str, slots: int | None = None) -> Iterator[None]:
     options, host = model.config.attached_options(), model.config.backbone_config
     options.slots = options.slots if slots is None else slots
     if name != CONVERTED:
+        options = _with_same_boundaries(options)
         # The splat memory shrinks to one anchor behind a shut gate, and a decoder gets its bytes as exact entries.
         width = next(iter(splat_sites(model).values())).splat.anchors.shape[-1]
         spare = (options.num_anchors - 1) * 2 * (width + 1) * 4 / (2 * width * model.dtype.itemsize + ENTRY_NUMBERS)
@@ -45,7 +54,7 @@ def control(model: Any, name: str, slots: int | None = None) -> Iterator[None]:
         sizes = (
             {"slots": options.slots + spare}
             if options.window
-            else {"window": max(spare - 4, 1), "sinks": min(spare, 4)}
+            else {"window": max(spare - 4, 1), "sinks": min(spare, 4), "block_size": 1}
         )
         shares = options.slot_shares if name == SLOTS_ALONE else None
         options = dataclasses.replace(options, **sizes, slot_shares=shares, num_anchors=1, calibrated=False)  # type: ignore[arg-type]

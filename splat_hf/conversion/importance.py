@@ -94,7 +94,7 @@ def pair_sums(
     if live is not None:
         grad = grad * live[:, None, None, :, None]
     along, token = (grad * output).sum(dim=-1, keepdim=True), torch.arange(length, device=key.device)
-    sums, reach = query.new_zeros(batch, 2, heads, length), layer.store.reach if causal else None
+    sums, reach = query.new_zeros(batch, 2, heads, length), layer.reach if causal else None
     for start in range(0, length, BLOCK):
         now, end = slice(start, start + BLOCK), min(start + BLOCK, length) if causal else length
         distance = token[now, None] - token[:end]

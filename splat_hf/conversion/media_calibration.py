@@ -23,7 +23,7 @@ CLIP_SECONDS = 10  # unless the model takes one length only
 
 def media_calibration(sources: Sequence[str], host: PreTrainedConfig, processor: Any, recipe: Recipe) -> Calibration:
     """No batch has padding: clips are cut to the shortest in their batch. Those that fit the window are passed over."""
-    kind, near = input_kind(host), recipe.exact_tokens(host)
+    kind, near = input_kind(host), recipe.near_tokens(host)
     processor = getattr(processor, "image_processor" if kind == "images" else "feature_extractor", processor)
     rate = {"sampling_rate": processor.sampling_rate} if kind == "audio" else {}
     seconds = getattr(processor, "chunk_length", CLIP_SECONDS)

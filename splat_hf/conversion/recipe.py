@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig
 
-from ..configuration.attached import AttachedOptions, convertible_layers, host_length, require_count, with_defaults
+from ..configuration.attached import (
+    DECODER_WINDOW,
+    AttachedOptions,
+    convertible_layers,
+    host_length,
+    require_count,
+    with_defaults,
+)
 from ..configuration.stacks import is_decoder, stacks_of
 from ..modeling.hosts.families import input_kind, position_limit
 from .extension import check_extension
@@ -32,8 +39,10 @@ def usual_for(host: PreTrainedConfig) -> Usual:
         return Usual(min(256, host.max_source_positions // 4), softmax_share=1 / 2, num_anchors=64, tokens=900_000)
     if host.is_encoder_decoder and input_kind(host) == "text":  # small errors in the encoder change the answers
         return Usual(window=128, softmax_share=1 / 4)
+    if is_decoder(host):
+        return Usual(window=DECODER_WINDOW)
     # One layer of full attention makes a long text quadratic. An image or a clip has a bounded length.
-    return Usual() if is_decoder(host) or input_kind(host) == "text" else Usual(softmax_share=1 / 4)
+    return Usual() if input_kind(host) == "text" else Usual(softmax_share=1 / 4)
 
 
 @dataclass
@@ -41,7 +50,7 @@ class Recipe:
     """What to attach and how hard to train it. A field left at None gets the default that suits the model.
 
     Args:
-        window, sinks, slots, num_anchors: see `AttachedOptions`.
+        window, sinks, slots, block_size, exact_tokens, num_anchors: see `AttachedOptions`.
         softmax_layers: the layers that keep full attention, or how many.
         tokens: the tokens that transfer and distillation read, together.
         length: the tokens in each training sequence.
@@ -63,6 +72,8 @@ class Recipe:
     split: str | None = None
     seed: int = 0
     max_length: int | None = None
+    block_size: int | None = None
+    exact_tokens: int | None = None
 
     @classmethod
     def of(cls, **options: Any) -> "Recipe":
@@ -83,7 +94,7 @@ class Recipe:
     def window_of(self, host: PreTrainedConfig) -> int:
         return usual_for(host).window if self.window is None else self.window
 
-    def exact_tokens(self, host: PreTrainedConfig) -> int:
+    def near_tokens(self, host: PreTrainedConfig) -> int:
         return self.window_of(host) + (self.sinks or 0)
 
     def check_against(self, host: PreTrainedConfig, training: bool) -> None:
@@ -114,13 +125,17 @@ class Recipe:
             kept = [] if measured else [layers[(2 * i + 1) * len(layers) // (2 * count)] for i in range(count)]
         anchors = usual_for(host).num_anchors if self.num_anchors is None else self.num_anchors
         sizes = {"window": self.window_of(host), "sinks": self.sinks, "slots": self.slots, "num_anchors": anchors}
+        sizes |= {"block_size": self.block_size, "exact_tokens": self.exact_tokens}
         given = {name: size for name, size in sizes.items() if size is not None}
         if (
             measured and len(stacks_of(host)) > 1 and not host.is_encoder_decoder
         ):  # images cannot calibrate a text tower
             kept, given = [*stacks_of(host)[0].layers, *kept], given | {"slots": 0}  # type: ignore[misc]
         state = {"softmax_layers": kept, "calibrated": measured, "untrained": not measured}
-        return {"slots": 0} | with_defaults(given, host) | state
+        options = {"slots": 0} | with_defaults(given, host) | state
+        if self.max_length and "teacher_length" in options:
+            options["teacher_length"] = self.max_length
+        return options
 
     def budget(self, host: PreTrainedConfig) -> int:
         return self.tokens or (DECODER_TOKENS if is_decoder(host) and not self.max_length else usual_for(host).tokens)
@@ -140,7 +155,7 @@ class Recipe:
 
     def beyond_window(self, length: int, host: PreTrainedConfig) -> int:
         """A training row must reach beyond the window, for the splat memory to have anything to learn."""
-        if length <= (near := self.exact_tokens(host)) + 1:
+        if length <= (near := self.near_tokens(host)) + 1:
             raise ValueError(
                 f"Sequences of {length} tokens fit into the window and sinks ({near}), so the splat memory would "
                 "learn nothing. Use a smaller `window` or, for text, a greater `length`."

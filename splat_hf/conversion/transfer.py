@@ -15,8 +15,12 @@ from accelerate.utils import broadcast
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..modeling.attached.diagnosis import exact_read
+from ..modeling.attached.budget import Budget
+from ..modeling.attached.decoder import CausalAttachedAttention
+from ..modeling.attached.diagnosis import plain_vectors, rehearsal
 from ..modeling.attached.layer import AttachedAttention, HostCall, Reads
+from ..modeling.attached.pure import PureSplatAttention
+from ..ops.layout import Layout
 from .inputs import Batch
 from .scoring import ScorerFit
 from .teacher import gradient_scale, in_mode, run_trunk, splat_sites
@@ -26,6 +30,7 @@ PASSES = 4  # over each batch: a pass costs a layer less than the teacher's read
 LEAST_STEPS, MOST_PASSES = 48, 12  # little data is read more often
 # A head learns nothing while it evicts nothing, so rows take turns at these parts of the slots.
 BUDGETS = (1 / 10, 1 / 10, 1 / 3, 1)
+MOST_ROW_BLOCKS, LEAST_EVICTIONS = 128, 8  # a row is one `compact`, in which each head meets several boundaries
 PEAK_RATE = 2e-2
 # Relative step sizes. `strength` and `value_map` sum over a whole head, while a gate is a single number.
 RATE_SCALES = {"strength": 0.25, "value_map": 0.25, "gate_bias": 4.0, "gate_center": 0.0, "gate_log_gain": 0.0}
@@ -74,7 +79,7 @@ class LayerFit:
         self, layer: Any, project: nn.Module, steps: list[int], importance: list[Tensor] | None, tick: Callable[[], Any]
     ) -> None:
         self.layer, self.project, self.steps, self.importance, self.tick = layer, project, steps, importance, tick
-        self.causal, self.batch = hasattr(layer, "store"), 0
+        self.batch = 0
         self.passes = min(max(PASSES, LEAST_STEPS // sum(steps)), MOST_PASSES)
         self.fit_scorer = ScorerFit(layer, len(steps)) if getattr(layer, "scorer", None) else None
         self.optimizer = torch.optim.Adam(parameter_groups([layer], PEAK_RATE), betas=(0.9, 0.95), fused=True)
@@ -84,8 +89,9 @@ class LayerFit:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
         assert call.teacher is not None
         target, steps = call.teacher(), self.steps[self.batch]
+        plain_query, plain_key = plain_vectors(query, key, call)
         if self.fit_scorer is not None and self.importance is not None:
-            self.fit_scorer(key, value, self.importance[self.batch])
+            self.fit_scorer(plain_key, value, self.importance[self.batch])
         groups = [rows for rows in torch.arange(len(query), device=query.device).tensor_split(steps) if len(rows)]
         calls = [_rows_of(call, rows) for rows in groups]
         pieces = [
@@ -97,7 +103,14 @@ class LayerFit:
             for index, (rows, part) in enumerate(zip(groups, calls, strict=True))
         ]
         if not self.batch:
-            _center(self.layer, query[groups[0]], key[groups[0]], pieces[0][0], calls[0])
+            _center(self.layer, plain_query[groups[0]], plain_key[groups[0]], pieces[0][0], calls[0])
+        self._train(pieces, steps, target)
+        self.batch += 1
+        self.tick()
+        return target
+
+    def _train(self, pieces: list[tuple[Callable[[], Reads], Layout, Tensor]], steps: int, target: Tensor) -> None:
+        """Each piece is what reads some rows, their layout, and the teacher's output for them."""
         bias = self.project(target.new_zeros(1, 1, target.shape[1] * target.shape[3]))
         for read, layout, wanted in itertools.islice(itertools.cycle(pieces), steps * self.passes):
             with torch.enable_grad():
@@ -110,9 +123,6 @@ class LayerFit:
             self.optimizer.step()
             self.schedule.step()
             self.optimizer.zero_grad()
-        self.batch += 1
-        self.tick()
-        return target
 
     def _reader(self, index: int, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Callable[[], Reads]:
         """The exact read does not depend on what is trained, so it is made once for all passes."""
@@ -123,14 +133,20 @@ class LayerFit:
             known = layer.read(query, key, value, call, known)
             return known
 
-        if not self.causal:
-            return read_both_sides
-        store = layer.store
-        most = (key.shape[2] - store.window - store.sinks) // 2
-        slots = [min(round(slots * BUDGETS[index % len(BUDGETS)]), most) for slots in store.slots]
-        tokens, exact, state = exact_read(layer, query, key, value, call, dataclasses.replace(store, slots=slots))
-        memory = state["memory"]
-        return lambda: layer.reads(tokens, exact, {"memory": memory}, call)
+        if isinstance(layer, CausalAttachedAttention):
+            budget = _rehearsed_budget(layer.budget, BUDGETS[index % len(BUDGETS)], key.shape[2])
+            return rehearsal(layer, query, key, value, call, budget)
+        if isinstance(layer, PureSplatAttention):
+            return lambda: layer.reads(query, key, value, call)[0]
+        return read_both_sides
+
+
+def _rehearsed_budget(budget: Budget, share: float, length: int) -> Budget:
+    """A share of the slots, in which every head evicts from early in a row of this length."""
+    most = (length - budget.window - budget.sinks) // 2
+    slots = tuple(min(round(slots * share), most) for slots in budget.slots)
+    block = min(max(budget.block, length // MOST_ROW_BLOCKS), max(most // LEAST_EVICTIONS, 1))
+    return dataclasses.replace(budget, slots=slots, block=block, exact=0, length=None)
 
 
 def one_cycle(step: int, total: int) -> float:

@@ -158,8 +158,9 @@ def _limits(config: Any) -> list[str]:
         )
     if config.splat_kind.startswith("converted decoder") and config.slots:
         lines.append(
-            f"A splat layer sees exactly only the latest {config.window} tokens and those in its slots ({config.slots} "
-            "a head, on average). The rest is a fixed-size summary, so a detail that lost its slot may not be recalled."
+            f"Beyond {config.attached_options().exact():,} tokens, a splat layer sees exactly only its latest tokens "
+            f"(at least {config.window}) and those in its slots ({config.slots} a head, on average). The rest is a "
+            "fixed-size summary, so a detail that lost its slot may not be recalled."
         )
     elif config.splat_layers:
         lines.append(

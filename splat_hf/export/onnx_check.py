@@ -39,7 +39,8 @@ def _long_length(module: OnePass) -> int:
     """Enough tokens to overflow what some heads hold exactly, or most if that is quick, so that the memory is read."""
     layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "sinks")]
     held = [layer.window + layer.sinks + slots for layer in layers for slots in getattr(layer, "slots", [0])]
-    length = max(min(held or [64]), min(int(median(held or [64])), ENOUGH)) + BEYOND
+    exact = [layer.budget.first_eviction + layer.budget.block for layer in layers if hasattr(layer, "budget")]
+    length = max(min(held or [64]), min(int(median(held or [64])), ENOUGH), *exact) + BEYOND
     return min(length, position_limit(module.host) or length)
 
 

@@ -16,7 +16,10 @@ LENGTH = 7  # traced sizes differ from each other, and from 1, which the exporte
 
 
 def graph_of(module: OnePass, say: Callable[[str], None]) -> ir.Model:
-    """Where there is a state, the splat layers run their step form on one token, and their prompt form on more."""
+    """Where there is a state, the splat layers run their step form on one token, and their prompt form on more.
+
+    A converted decoder's step only appends, so a token at a boundary takes the prompt form too.
+    """
     say("Tracing the model")
     with layers_apart(module.model) as shared:
         model = _trace(module, LENGTH) if module.is_converted else _either_form(module)
@@ -66,14 +69,21 @@ def _either_form(module: OnePass | SharedLayer) -> ir.Model:
         named: list[Any] = [*graph.initializers.values(), *nodes, *(x for node in nodes for x in node.outputs)]
         for x in named:
             x.name = f"{name}/{x.name}"
+    test = _test_for_step(inputs, getattr(module, "step_condition", None))
+    choice = ir.node("If", test[-1].outputs, {"then_branch": step.graph, "else_branch": prompt.graph}, outputs=outputs)
+    opsets, functions = step.opset_imports | prompt.opset_imports, step.functions | prompt.functions
+    graph = ir.Graph(inputs, outputs, nodes=[*test, choice], opset_imports=opsets, name="decoder")
+    return ir.Model(graph, ir_version=prompt.ir_version, functions=list(functions.values()))
+
+
+def _test_for_step(inputs: list[ir.Value], condition: str | None) -> list[ir.Node]:
+    """Nodes whose last says whether the first input has one token, and the input named `condition` holds."""
     axis = [str(size) for size in inputs[0].shape or ()].index("length")
     length = ir.node("Shape", inputs[:1], {"start": axis, "end": axis + 1})
     one = ir.node("Constant", [], {"value_ints": [1]})
-    is_step = ir.node("Equal", [*length.outputs, *one.outputs])
-    choice = ir.node("If", is_step.outputs, {"then_branch": step.graph, "else_branch": prompt.graph}, outputs=outputs)
-    opsets, functions = step.opset_imports | prompt.opset_imports, step.functions | prompt.functions
-    graph = ir.Graph(inputs, outputs, nodes=[length, one, is_step, choice], opset_imports=opsets, name="decoder")
-    return ir.Model(graph, ir_version=prompt.ir_version, functions=list(functions.values()))
+    is_one = ir.node("Equal", [*length.outputs, *one.outputs])
+    both = [ir.node("And", [*is_one.outputs, x]) for x in inputs if x.name == condition]
+    return [length, one, is_one, *both]
 
 
 def _forget_sizes(body: ir.Graph) -> None:

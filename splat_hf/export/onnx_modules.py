@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import Cache, DynamicCache, DynamicLayer
 
+from ..modeling.attached.state import Segments
 from ..modeling.cache import SplatCacheLayer
 from ..modeling.hosts.families import input_kind
 from ..modeling.hosts.sites import attention_modules
@@ -80,6 +81,8 @@ class WithState(OnePass):
         # How many earlier tokens each softmax layer holds; 0 if it holds them all.
         self.reach = {index: layer.sliding_window - 1 if layer.is_sliding else 0 for index, layer in softmax.items()}
         self.grows, self.depth = 0 in self.reach.values(), len(cache.layers)
+        layers = {module.splat_site.layer: module.splat for module in attention_modules(model)}
+        self.budgets = {index: layer.budget for index, layer in layers.items() if hasattr(layer, "budget")}
         self.empty = self._empty_state()
         self.not_zero = [name for name, x in self.empty.items() if x.any()]
 
@@ -96,6 +99,8 @@ class WithState(OnePass):
             if index in self.reach:
                 for name, x in {"keys": layer.keys, "values": layer.values}.items():
                     state[f"{index}.{name}"] = x.new_zeros(1, x.shape[1], self.reach[index], x.shape[3])
+            elif index in self.budgets:  # the padding has left its own key behind, in an entry that is not in use
+                state |= {f"{index}.{name}": torch.zeros_like(x) for name, x in _tensors(layer.state).items()}
             else:
                 state |= {f"{index}.{name}": x for name, x in layer.state.items()}
         return state
@@ -108,8 +113,11 @@ class WithState(OnePass):
             layer.is_sliding, layer.is_initialized = bool(self.reach.get(index)), bool(own)
             if own and index in self.reach:
                 layer.keys, layer.values = own["keys"], own["values"]
-            elif own:  # the layer changes these in place
-                layer.state, layer.seen = {name: x.clone() for name, x in own.items()}, state["count"].max()
+            elif own:
+                layer.state = {name: x.clone() for name, x in own.items()}  # the layer changes these in place
+                layer.seen = state["count"].max()
+                if budget := self.budgets.get(index):
+                    layer.state = Segments.of(budget, budget.full_sizes(), layer.state)
             layers.append(layer)
         return layers
 
@@ -156,7 +164,7 @@ class WithState(OnePass):
                 hooks.enter_context(module.register_forward_pre_hook(_one_document, with_kwargs=True))
             logits = self.model(**arguments, use_cache=True, return_dict=True, **{CACHE_NAME: cache}).logits
         for index, layer in enumerate(cache.layers):
-            own = {"keys": layer.keys, "values": layer.values} if index in self.reach else layer.state
+            own = {"keys": layer.keys, "values": layer.values} if index in self.reach else _tensors(layer.state)
             after |= {f"{index}.{name}": _latest(x, self.reach.get(index), dim=2) for name, x in own.items()}
         return {"logits": logits} | {NEXT + STATE + name: after[name] for name in self.empty}
 
@@ -177,6 +185,11 @@ class _Past(Cache):
         layer = self.layers[layer_idx]
         held = layer.get_seq_length() if layer.is_sliding else self.held
         return held + query_length, self.columns - held
+
+
+def _tensors(state: Segments | Tensors) -> Tensors:
+    """A graph's segments have sizes that serve every length."""
+    return state.resized(state.budget.full_sizes()).tensors() if isinstance(state, Segments) else state
 
 
 def _one_document(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,25 +1,45 @@
 """The constant-size cache layer that splat layers keep inside a stock Transformers `Cache`."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol, Self
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, StaticCache
 
 State = dict[str, Tensor]
-Run = Callable[[State | None, int], tuple[Tensor, State]]
+Run = Callable[[Any, int], tuple[Tensor, Any]]
+
+
+class ValueState(Protocol):
+    """A state with named fields. Its layer returns a new one at each call, and the old one stays valid."""
+
+    def tensors(self) -> State: ...
+
+    def with_tensors(self, tensors: State) -> Self: ...
+
+
+def tensors_of(state: State | ValueState | None) -> State:
+    if state is None:
+        return {}
+    return state if isinstance(state, dict) else state.tensors()
+
+
+def _mapped(state: State | ValueState, function: Callable[[Tensor], Tensor]) -> State | ValueState:
+    tensors = {name: function(tensor) for name, tensor in tensors_of(state).items()}
+    return tensors if isinstance(state, dict) else state.with_tensors(tensors)
 
 
 class SplatCacheLayer(CacheLayerMixin):
-    """A dict of batch-first tensors whose size has a bound, however many tokens it has seen.
+    """Batch-first tensors whose size has a bound, however many tokens it has seen: a dict of them, or a `ValueState`.
 
     A state cannot forget a token. So while generation may still reject tokens (`record_past`), each call keeps the
     state before it and the function that advanced it, and `crop` runs that function again on the accepted tokens.
 
     Args:
         static_length: the length of the static cache that this layer sits in, if it sits in one (-1: no limit). The
-            token count is then a tensor and the state keeps its addresses, so that a compiled step can be reused.
+            token count is then a tensor and a dict keeps its addresses, so that a compiled step can be reused.
     """
 
     is_sliding = False
@@ -42,49 +62,67 @@ class SplatCacheLayer(CacheLayerMixin):
     values = keys
 
     def reset(self) -> None:
-        self.state: State | None = None
+        self.state: Any = None
         self.seen: Any = 0
-        self.history: list[tuple[State | None, Run, int]] = []
-        # What a layer has worked out for its next steps, and how many of them are left. It can always do so again.
-        self.plan: State = {}
-        self.planned = self.planned_with = 0  # and the version of the weights that it used
-        self.given_step: Any = None  # see `compiled`
+        self.history: list[tuple[Any, Run | None, int]] = []
+        self.step: Any = None  # while a compiled step runs, what it appends to; see `compiled`
         self.is_initialized = False
 
     def advance(self, run: Run, length: int, replay: Run | None = None) -> Tensor:
         """Take `length` new tokens. `run(state, count)` processes the first `count` and may change `state` in place."""
+        state = self.writable_state()
         if self.record_past:
-            before = self.state and {name: tensor.clone() for name, tensor in self.state.items()}
+            before = _mapped(state, Tensor.clone) if isinstance(state, dict) else state
             self.history.append((before, replay or run, length))
         elif self.history:
             self.history.clear()
-        output, state = run(self.writable_state(), length)
-        self._store(state, length)
+        output, state = run(state, length)
+        self.store(state, length)
         return output
 
-    def writable_state(self) -> State | None:
+    def writable_state(self) -> Any:
         """The state, copied if autograd or an earlier `inference_mode` forbids changing it in place."""
-        if self.state is None or torch.compiler.is_compiling() or self.planned or torch.is_inference_mode_enabled():
+        if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
             return self.state
-        if any(tensor.is_inference() or tensor.grad_fn is not None for tensor in self.state.values()):
-            self.state = {name: tensor.clone() for name, tensor in self.state.items()}
+        if any(tensor.is_inference() or tensor.grad_fn is not None for tensor in tensors_of(self.state).values()):
+            self.state = _mapped(self.state, Tensor.clone)
         return self.state
 
-    def _store(self, state: State, length: int) -> None:
+    def store(self, state: State | ValueState, length: int) -> None:
+        """Keep the state that follows `length` more tokens."""
         if self.static_length is None:
-            self.state, self.seen = state, self.seen + length
+            self.seen = self.seen + length
         elif self.state is None:
-            self.state = state
-            self.seen = torch.full((), length, device=next(iter(state.values())).device)
-            if not torch.compiler.is_compiling():
-                for tensor in (*state.values(), self.seen):
-                    torch._dynamo.mark_static_address(tensor)
+            self._begin_static(state, length)
         else:
-            for name, tensor in state.items():
-                if tensor is not self.state[name]:
-                    self.state[name].copy_(tensor)
             self.seen.add_(length)
+            state = self._in_place(state)
+        self.state = state
         self.is_initialized = True
+
+    def _begin_static(self, state: State | ValueState, length: int) -> None:
+        self.seen = torch.full((), length, device=next(iter(tensors_of(state).values())).device)
+        if not torch.compiler.is_compiling():
+            for tensor in (self.seen, *(state.values() if isinstance(state, dict) else ())):
+                torch._dynamo.mark_static_address(tensor)
+
+    def _in_place(self, state: State | ValueState) -> State | ValueState:
+        if not isinstance(state, dict):
+            return state
+        for name, tensor in state.items():
+            if tensor is not self.state[name]:
+                self.state[name].copy_(tensor)
+        return self.state
+
+    def check_room(self, length: int) -> None:
+        """A softmax layer would write past the end of a static cache. Tokens that may be rejected need no room."""
+        if self.static_length is None or self.static_length < 0:
+            return
+        if int(self.seen) + (1 if self.record_past else length) > self.static_length:
+            raise RuntimeError(
+                f"Static cache is full: it holds {int(self.seen)} of {self.static_length} tokens, and {length} more "
+                "were given. Pass a greater `max_cache_len` when the cache is made."
+            )
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         self.record_past = True
@@ -103,20 +141,20 @@ class SplatCacheLayer(CacheLayerMixin):
             )
         while excess:
             self.state, run, length = self.history.pop()
-            self.seen, self.planned = self.seen - length, 0
+            self.seen = self.seen - length
             kept, excess = max(length - excess, 0), max(excess - length, 0)
-            if kept:
-                self._store(run(self.state, kept)[1], kept)
+            if kept and run is not None:
+                self.store(run(self.state, kept)[1], kept)
         self.history.clear()
 
     def _map_state(self, function: Callable[[Tensor], Tensor]) -> None:
         self.history.clear()
         if self.state is not None:
-            self.state = {name: function(tensor) for name, tensor in self.state.items()}
-            self.plan = {name: function(tensor) for name, tensor in self.plan.items()}
+            self.state = _mapped(self.state, function)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self._map_state(lambda tensor: tensor[torch.as_tensor(indices, device=tensor.device)])
+        indices_on = functools.cache(lambda device: torch.as_tensor(indices, device=device))
+        self._map_state(lambda tensor: tensor[indices_on(tensor.device)])
 
     reorder_cache = batch_select_indices
 
@@ -170,7 +208,7 @@ def cache_bytes(cache: Cache) -> int:
     tensors: list[Tensor | None] = []
     for layer in cache.layers:
         if getattr(layer, "is_splat", False):
-            tensors += [*(layer.state or {}).values(), *layer.plan.values()]
+            tensors += tensors_of(layer.state).values()
         else:
             tensors += [getattr(layer, "keys", None), getattr(layer, "values", None)]
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)

@@ -12,13 +12,13 @@ from safetensors.torch import save_file
 from transformers import Cache, DynamicCache, StaticCache
 from transformers.integrations.accelerate import load_offloaded_parameter
 
-from .cache import state_layer
+from .cache import state_layer, tensors_of
 from .native.placement import give_ledger
 
-CACHE_VERSION, MOST_TOKENS = 1, 2**28
+CACHE_VERSION, MOST_TOKENS = 2, 2**28
 _SAVED_LAYERS = re.compile(r"(SplatCache|Dynamic|Static)(SlidingWindow)?Layer(WithLedger)?")
 # What a cache depends on besides the weights, and a user can change when loading them.
-_SETTINGS = ["window", "sinks", "slots", "slot_shares", "max_distance", "splat_layers", "sliding_window"]
+_SETTINGS = ["window", "sinks", "slots", "slot_shares", "splat_layers", "sliding_window", "teacher_length"]
 _SETTINGS += ["rope_parameters", "rope_theta", "address_temperature", "write_rule", "num_attention_heads"]
 
 
@@ -31,12 +31,13 @@ def save_cache(model: Any, cache: Cache, path: str | Path) -> None:
         header["seen"].append(seen := int(layer.get_seq_length()))
         if seen and hasattr(layer, "is_splat") != (index in header["splat_layers"]):
             raise ValueError(f"This cache is another model's: its layer {index} is a {kind}.")
-        held = getattr(layer, "state", None) or {}
+        state: Any = getattr(layer, "state", None)
+        held = tensors_of(state) | ({"sizes": torch.tensor(state.parts.sizes)} if hasattr(state, "parts") else {})
         if seen and not held:  # a static layer's buffers are longer than its tokens
             held = {"keys": layer.keys[:, :, :seen], "values": layer.values[:, :, :seen]}
         if getattr(layer, "ledger", None) is not None:  # only: native
             held["ledger"] = layer.ledger
-        tensors |= {f"{index}.{name}": x.detach().to("cpu", copy=True).contiguous() for name, x in held.items()}
+        tensors |= {f"{index}.{name}": _packed(x) for name, x in held.items()}
     if (shifts := getattr(model.base_model, "rope_deltas", None)) is not None:  # only: irregular
         header["rope_deltas"] = shifts.tolist()  # Qwen2-VL keeps on itself how far the images moved later positions
     lengths = [layer.get_max_length() for layer in cache.layers if layer.is_compileable]
@@ -68,7 +69,7 @@ def load_cache(model: Any, path: str | Path) -> Cache:
         own = {name.partition(".")[2]: x for name, x in tensors.items() if name.startswith(f"{index}.")}
         held = {name: x.to(device, copy=True) for name, x in own.items()}  # those are views of the file
         if held and index in header["splat_layers"]:
-            state_layer(cache, index)._store(held, seen)
+            state_layer(cache, index).store(_state_from(model, index, held, header), seen)
         elif held:  # a sliding layer has seen more than it holds
             cache.update(held["keys"], held["values"], index)
             setattr(cache.layers[index], "cumulative_length_int" if size else "cumulative_length", seen)
@@ -79,11 +80,24 @@ def load_cache(model: Any, path: str | Path) -> Cache:
     return cache
 
 
+def _packed(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the usual strides, which `contiguous` does not give to an axis of size 1."""
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _state_from(model: Any, index: int, tensors: dict[str, torch.Tensor], header: dict[str, Any]) -> Any:
+    """A native layer's state is the tensors themselves. A converted model's layers know their own."""
+    return tensors if model.config.backbone_config is None else model.saved_state(index, tensors, header)
+
+
 def _identity(model: Any) -> dict[str, Any]:
     if model.config.is_encoder_decoder:  # only: irregular
         raise ValueError("An encoder-decoder's cache belongs to one input, and is not saved. Generate from that input.")
     holders, total = (model.config.get_text_config(), model.config), 0
     settings = {name: getattr(holder, name) for name in _SETTINGS for holder in holders if hasattr(holder, name)}
+    if getattr(model.config, "teacher_length", None):
+        options = model.config.attached_options()
+        settings |= {"block_size": options.block(), "exact_tokens": options.exact()}
     # The bits of each row are added up on its own device, at the speed of memory. Names differ between versions.
     for name, x in model.state_dict().items():
         x = torch.atleast_1d((load_offloaded_parameter(model, name) if x.is_meta else x).dequantize().float())

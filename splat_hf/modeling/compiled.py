@@ -1,50 +1,149 @@
-"""A decode step that compiles once, whatever the length of the prompt or of the conversation."""
+"""A converted decoder's compiled step, which compiles once, whatever the length of the conversation.
 
+The graph only appends one token. All that depends on a count is done here first, eagerly: a row at a boundary is
+tidied, the segments grow if they must, and each layer is told where its token goes.
+"""
+
+import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..ops.slots import NEVER
-from .cache import carried_cache
+from .cache import SplatCacheLayer, carried_cache, state_layer
 from .hosts.sites import attention_modules
 
+WRITTEN = ("keys", "values", "positions")  # the fields of a state that the graph writes to
 
-def with_compiled_step(model: Any, options: dict[str, Any]) -> Callable[..., Any]:
-    """The model's call, compiled for one unpadded token on a cache of splat layers. Anything else runs eagerly."""
-    compiled, modules = torch.compile(model._call_impl, **options), attention_modules(model)
-    limit = min(getattr(module, "splat_limit", NEVER) for module in model.modules())  # the eager call names it
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        tokens, mask, positions = (kwargs.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
-        layers = [layer for cache in carried_cache(kwargs).values() for layer in cache.layers]
-        plain = all(getattr(x, "state", None) and not (x.record_past or x.is_compileable) for x in layers)
-        plain = plain and bool(layers) and layers[0].state["keys"].dtype == model.dtype and layers[0].seen < limit
-        plain = plain and not any(module.splat.anchors.is_meta for module in modules)  # offloaded
-        plain = plain and not (tokens is None or positions is None or torch.is_grad_enabled()) and tokens.shape[1] == 1
-        if not (plain and all(x is None or (x.ndim == 2 and x[:, -1].all()) for x in (mask, positions))):
-            return model._call_impl(*args, **kwargs)
-        # Copies, since a view of a longer row would be guarded by its stride.
-        inputs = {name: kwargs[name].flatten().clone().view(-1, 1) for name in ("input_ids", "position_ids")}
-        seen, count = layers[0].seen, inputs["input_ids"].new_full((), layers[0].seen)
+class Buffers:
+    """One layer's entries at fixed addresses, which the conversation that is being decoded borrows.
+
+    A CUDA graph is recorded again whenever a tensor that it writes to has moved. With these, turns, beams and new
+    conversations all replay the same few recordings, one for each size of the segments.
+    """
+
+    def __init__(self) -> None:
+        self.storage: dict[str, Tensor] = {}
+        self.lent_keys: Tensor | None = None
+        self.borrower: Callable[[], SplatCacheLayer | None] = lambda: None
+
+    def lend(self, layer: SplatCacheLayer) -> None:
+        if layer.state.keys is self.lent_keys:
+            return
+        self._take_back()
+        entries = {name: self._copied(name, getattr(layer.state, name)) for name in WRITTEN}
+        layer.state = replace(layer.state, **entries)
+        self.lent_keys = entries["keys"]
+        self.borrower = weakref.ref(layer)
+
+    def _take_back(self) -> None:
+        """A conversation that is still alive gets entries of its own."""
+        borrower = self.borrower()
+        if borrower is not None and borrower.history:  # it may yet go back to a state that lies here
+            self.storage = {}
+        elif borrower is not None and getattr(borrower.state, "keys", None) is self.lent_keys:
+            borrower.state = borrower.state.with_own_entries()
+
+    def _copied(self, name: str, entries: Tensor) -> Tensor:
+        storage = self.storage.get(name)
+        alike = storage is not None and (storage.dtype, storage.device) == (entries.dtype, entries.device)
+        if storage is None or not alike or len(storage) < entries.numel():
+            with torch.inference_mode(False):  # a later call may run outside it
+                storage = self.storage[name] = entries.new_empty(entries.numel())
+        return storage[: entries.numel()].view_as(entries).copy_(entries)
+
+
+class CompiledStep:
+    """A model's call: `compiled` for one live token that continues each row, and `eager` for anything else.
+
+    With `any_length`, the model has only splat layers and a dynamic cache, whose length is then kept out of the graph.
+    """
+
+    def __init__(
+        self, model: Any, compiled: Callable[..., Any], eager: Callable[..., Any], any_length: bool = False
+    ) -> None:
+        self.model = model
+        self.compiled = compiled
+        self.eager = eager
+        self.any_length = any_length
+        causal = (module for module in attention_modules(model) if module.splat_site.stack.causal)
+        self.modules = [module for module in causal if module.splat is not None]
+        self.buffers = vars(model).setdefault("_compiled_buffers", [Buffers() for _ in self.modules])
+        self.limit = min(getattr(module, "splat_limit", torch.inf) for module in model.modules())
+        self.prefix = "decoder_" if self.model.config.is_encoder_decoder else ""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        caches = carried_cache(kwargs).values()
+        layers = [state_layer(cache, module.splat_site.layer) for cache in caches for module in self.modules]
+        if args or not layers or not self._can_append(layers) or not self._is_next_token(kwargs, layers[0]):
+            return self.eager(*args, **kwargs)
+        layers[0].check_room(1)
+        seen = layers[0].seen
+        rotaries: dict[Any, Any] = {}
         try:
-            for layer, module in zip(layers, modules, strict=True):
-                layer.given_step, layer.seen = _next_step(layer, module.splat, module.splat_site), count
-            return compiled(**kwargs | inputs | {"attention_mask": None})
+            for module, layer, buffers in zip(self.modules, layers, self.buffers, strict=True):
+                _prepare(module, layer, buffers, rotaries)
+            output = self.compiled(**(_without_length(kwargs, layers) if self.any_length else kwargs))
         finally:
             for layer in layers:
-                layer.given_step, layer.seen = None, seen + (torch.is_tensor(layer.seen) and layer.seen is not count)
+                layer.step = None
+                layer.seen = seen if self.any_length else layer.seen
+        one_each = torch.ones_like(layers[0].state.count)
+        for layer in layers:
+            if layer.record_past:
+                layer.history.append((layer.state, None, 1))
+            layer.store(layer.state.advanced(one_each), 1)
+        return output
 
-    return call
+    def _can_append(self, layers: list[SplatCacheLayer]) -> bool:
+        if torch.is_grad_enabled() or any(layer.state is None or layer.history for layer in layers):
+            return False
+        if self.any_length and (layers[0].is_compileable or layers[0].record_past):
+            return False
+        is_offloaded = any(module.splat.anchors.is_meta for module in self.modules)
+        return not is_offloaded and layers[0].state.values.dtype == self.modules[0].splat.anchors.dtype
+
+    def _is_next_token(self, kwargs: dict[str, Any], layer: SplatCacheLayer) -> bool:
+        """Whether each row brings one token that is no padding, starts no document and has a position in the host."""
+        tokens, mask, positions = (
+            kwargs.get(self.prefix + name) for name in ("input_ids", "attention_mask", "position_ids")
+        )
+        if tokens is None or tokens.shape[1] != 1 or (positions is None and self.any_length):
+            return False
+        seen = int(layer.seen)
+        if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] > seen):
+            return False
+        marks = [x for x in (positions, None if mask is None else mask[:, seen]) if x is not None]
+        return seen < self.limit and all(bool(x.all()) for x in marks)
 
 
-def _next_step(layer: Any, splat: Any, site: Any) -> Any:
-    """Planned outside the graph, for a state that has all its room and so keeps its shapes."""
-    keys = layer.state["keys"]
-    frozen = keys.is_inference() and not torch.is_inference_mode_enabled()
-    if frozen or not layer.planned or keys.shape[1] < sum(splat.store.room()):
-        layer.planned = 0
-        layer.state = splat.store.with_room(layer.writable_state(), layer.seen, NEVER)
-        for tensor in layer.state.values() if keys.is_cuda else ():
-            torch._dynamo.mark_static_address(tensor)
-    return splat.next_step(layer, layer.state, NEVER, None if site.embedding is None else site.rotary(keys))
+def _prepare(module: Any, layer: SplatCacheLayer, buffers: Buffers, rotaries: dict[Any, Any]) -> None:
+    """Give the cache layer its `step`. Layers that share a rotary embedding and a device share their `rotaries`."""
+    site = module.splat_site
+    state = layer.writable_state()
+    source = site.embedding, state.values.device
+    if source not in rotaries:
+        rotaries[source] = None if site.embedding is None else site.rotary(state.values)
+    rotary = rotaries[source]
+    layer.state = module.splat.room_for_step(state, rotary)
+    if layer.state.keys.is_cuda:
+        buffers.lend(layer)
+    layer.step = module.splat.compiled_step(layer.state, rotary)
+    for name in WRITTEN:
+        entries = getattr(layer.step.target, name)
+        torch._dynamo.mark_dynamic(entries, 0)
+        if entries.is_cuda:
+            torch._dynamo.mark_static_address(entries, guard=False)
+
+
+def _without_length(kwargs: dict[str, Any], layers: list[SplatCacheLayer]) -> dict[str, Any]:
+    """The step's arguments with no mask, whose size is the length. The layers count in a tensor meanwhile."""
+    # Copies, since a view of a longer row would be guarded by its stride.
+    inputs = {name: kwargs[name].flatten().clone().view(-1, 1) for name in ("input_ids", "position_ids")}
+    seen = inputs["input_ids"].new_full((), layers[0].seen)
+    for layer in layers:
+        layer.seen = seen
+    return kwargs | inputs | {"attention_mask": None}

@@ -4,10 +4,11 @@ import copy
 from itertools import product
 from typing import Any
 
+import torch
 from transformers import CompileConfig
 
 from .cache import carried_cache, state_layer
-from .compiled import with_compiled_step
+from .compiled import CompiledStep
 
 CPU_PIECE, DEVICE_PIECE = 1536, 16384  # tokens of a prompt
 
@@ -33,7 +34,8 @@ class SplatGenerationMixin:
         host = self.config.backbone_config  # only: converted
         alone = host is not None and not host.is_encoder_decoder and host.get_text_config() is host  # only: converted
         if alone and self.config.window and len(self.config.splat_layers) == host.num_hidden_layers:  # only: converted
-            self._compiled_call_impl = with_compiled_step(self, config.to_dict())
+            compiled = torch.compile(self._call_impl, **config.to_dict())
+            self._compiled_call_impl = CompiledStep(self, compiled, self._call_impl, any_length=True)
             return
         config._compile_all_devices = True  # a layer that keeps keys needs Transformers' static cache
         self._compiled_config = config  # not in the generation config, which is saved

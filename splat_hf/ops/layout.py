@@ -1,7 +1,7 @@
 """The padding, documents and positions of one call's tokens. Shapes: B batch, T tokens."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,11 @@ def is_readable(tensor: Tensor) -> bool:
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether it can do so without waiting for a device, too."""
     return tensor.is_cpu and is_readable(tensor)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A tensor of the host's on `device`, with no wait for the work that is queued there."""
+    return tensor if tensor.device == device else tensor.to(device, non_blocking=True)
 
 
 def places_of(chosen: Tensor) -> Tensor:
@@ -32,22 +37,28 @@ def _items(x: Tensor) -> Tensor:
     return torch.arange(x.shape[-1], device=x.device).expand_as(x)
 
 
+class RowFacts(NamedTuple):
+    """What Python knows of a call's rows. A field is None where it would say nothing."""
+
+    live_counts: list[int] | None  # of each row
+    starts: list[list[int]] | None  # for each row, or for all, the compacted tokens at which a document starts
+    first_position: int | None  # if the positions of every row count up from it, one at a time
+
+
 class Layout:
     """Layers work on *compacted* tokens, whose live ones are at the front of each row.
+
+    Making one waits for the device, to learn whether any token is padding or starts a document. A pass makes it once.
 
     Args:
         live: bool [B, T], or None if no token is padding.
         positions: [B or 1, T]. A document starts at position 0, and wherever positions fail to rise.
         gaps_split: a document also starts where they skip ahead.
-        may_wait: whether to wait for the device, to learn that nothing is padding or starts a document.
     """
 
-    def __init__(
-        self, length: int, live: Any = None, positions: Any = None, gaps_split: bool = False, may_wait: bool = False
-    ) -> None:
+    def __init__(self, length: int, live: Any = None, positions: Any = None, gaps_split: bool = False) -> None:
         self.length, self.arguments, self.gaps_split = length, (live, positions), gaps_split
-        self.readable = is_readable if may_wait else is_free_to_read
-        self.live = live = None if live is not None and self.readable(live) and live.all() else live
+        self.live = live = None if live is not None and is_readable(live) and live.all() else live
         self.order = self.places = self.starts = None
         self.shared: dict[Any, Any] = {}
         if live is not None and length > 1:
@@ -58,13 +69,24 @@ class Layout:
             rise = self.positions.diff(dim=1, prepend=self.positions[:, :1] - 1)
             starts = (self.positions == 0) | (rise != 1 if gaps_split else rise < 1)
             starts = starts if self.compact_live is None else starts & self.compact_live
-            self.starts = None if self.readable(starts) and not starts.any() else starts
+            self.starts = None if is_readable(starts) and not starts.any() else starts
 
-    @property
-    def is_one_document(self) -> bool:
-        """Whether it is known that no document starts after a row's first token."""
-        starts = self.starts
-        return starts is None or (self.readable(starts) and self.once("one", lambda: not starts[:, 1:].any()))
+    def facts(self) -> RowFacts | None:
+        """None in a trace, whose tensors have no values. Only the first call waits for the device."""
+        marks = [x for x in (self.live, self.positions) if x is not None]
+        if torch.compiler.is_compiling() or not all(is_readable(x) for x in marks):
+            return None
+        return self.once("facts", self._read_facts)
+
+    def _read_facts(self) -> RowFacts:
+        live_counts = None if self.live is None else self.live.sum(dim=1).tolist()
+        starts = None if self.starts is None else [row.nonzero()[:, 0].tolist() for row in self.starts.cpu()]
+        first_position = None
+        if self.positions is not None:
+            offsets = self.positions.cpu() - torch.arange(self.length, device="cpu")
+            lowest, highest = (int(x) for x in offsets.aminmax())
+            first_position = lowest if lowest == highest else None
+        return RowFacts(live_counts, starts, first_position)
 
     def part(self, rows: Any = slice(None), tokens: slice = slice(None)) -> "Layout":
         """The layout of some rows, or of the first few tokens."""
@@ -100,3 +122,12 @@ def take(x: Tensor, index: Tensor) -> Tensor:
     batch, heads, length, width = x.shape
     rows = torch.arange(batch * heads, device=x.device).view(batch, heads, 1) * length + index.flatten(1).unsqueeze(1)
     return x.reshape(-1, width).index_select(0, rows.flatten()).view(batch, heads, *index.shape[1:], width)
+
+
+def pick(x: Tensor, index: Tensor) -> Tensor:
+    """x [B, L, D] at `index` [B, ...], as [B, ..., D]."""
+    batch, length, width = x.shape
+    rows = index.flatten(1)
+    if torch.compiler.is_compiling() or batch > 1:
+        rows = rows + torch.arange(batch, device=x.device).unsqueeze(1) * length
+    return x.reshape(-1, width).index_select(0, rows.flatten()).view(*index.shape, width)

@@ -5,20 +5,40 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .precision import cast
+
+Angles = tuple[Tensor, Tensor]  # the cos and the sin that `turn` takes
+
 
 class Rotary(NamedTuple):
     frequencies: Tensor  # [R]: each plane's angle for a position, negated in the first half
     scale: float  # what the host multiplies the rotated features of queries and of keys by
+    stretched: Tensor | None = None  # [R]: what the host uses now, if it changes its frequencies with the length
 
-    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The arguments of `turn` for positions [...]."""
+    def angles(self, positions: Tensor) -> Angles:
+        """The angles that turn a vector forward by positions [...]."""
         angles = positions.unsqueeze(-1) * self.frequencies
         return angles.cos(), angles.sin()
 
-    def query_angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Queries carry the keys' scale too, so that a stored key is a pure rotation of the host's."""
-        cos, sin = self.angles(positions)
-        return cos * self.scale**2, sin * self.scale**2
+    def host_angles(self, positions: Tensor) -> Angles:
+        """The angles by which the host has turned the vectors at these positions."""
+        if self.stretched is None:
+            return self.angles(positions)
+        return Rotary(self.stretched, self.scale).angles(positions)
+
+    def undoing(self, angles: Angles) -> Angles:
+        """The angles that take both this rotation and the host's scale off a vector."""
+        cos, sin = angles
+        return (cos, -sin) if self.scale == 1 else (cos / self.scale, sin / -self.scale)
+
+    def moving(self, positions: Tensor, targets: Tensor) -> Angles:
+        """The angles that turn a host's vector as if it stood at `targets`.
+
+        The host's own angles are undone as it rounded them, so a large position leaves no error behind.
+        """
+        host_cos, host_sin = self.host_angles(positions)
+        cos, sin = self.angles(targets)
+        return cos * host_cos + sin * host_sin, sin * host_cos - cos * host_sin
 
 
 def turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -26,4 +46,4 @@ def turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     width = cos.shape[-1]
     if width < x.shape[-1]:
         return torch.cat([turn(x[..., :width], cos, sin), x[..., width:]], dim=-1)
-    return torch.addcmul(x * cos, x.roll(width // 2, dims=-1), sin).to(x.dtype)
+    return cast(torch.addcmul(x * cos, x.roll(width // 2, dims=-1), sin), x.dtype)

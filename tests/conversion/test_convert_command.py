@@ -267,7 +267,7 @@ def test_a_vision_model_converts_on_a_folder_of_images(tmp_path):
         ("llama", "out", ["--data", "short.txt"], "short.txt is too short"),
         ("bert", "out", ["--data", "short.txt"], "short.txt is too short"),
         ("llama", "out", ["--softmax-layers", "9"], "Keep 0 to 2"),
-        ("llama", "out", ["--length", "40"], "learn nothing"),
+        ("llama", "out", ["--length", "36"], "learn nothing"),
         ("llama", "out", ["--length", "5000"], "sees 1024 tokens"),
     ],
 )

@@ -9,12 +9,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from splat_hf.configuration.config import FORMAT_VERSION
 from splat_hf.modeling.cache import carried_cache
 from splat_hf.modeling.cache_file import CACHE_VERSION
 
 if __name__ == "__main__":
     for name in ("converted-decoder", "native-decoder"):
-        folder = Path(__file__).parent / "2" / name
+        folder = Path(__file__).parent / str(FORMAT_VERSION) / name
         file = folder / f"conversation-{CACHE_VERSION}.safetensors"
         assert not file.exists(), file
         model, ids = AutoModelForCausalLM.from_pretrained(folder), load_file(folder / "expected.safetensors")["ids"]

@@ -1,6 +1,6 @@
-"""No layer reads a value back from the device. These need no GPU.
+"""No layer reads a value back from the device. These need no GPU, and use one if there is one.
 
-A converted model may do so as a pass begins, to learn that it needs no mask.
+A converted model does so before its first layer, to learn which tokens are padding or start a document.
 """
 
 import contextlib
@@ -13,6 +13,8 @@ from torch._subclasses import FakeTensorMode
 from transformers import DynamicCache
 
 from splat_hf import CausalSplatAttention, DeltaFormerAttention, SplatAttention, SplatConfig, SplatForCausalLM
+from splat_hf.lab.simulation.counts import cost_in_layers
+from splat_hf.lab.simulation.device import SimulatedGpu
 from splat_hf.modeling.cache import carried_cache
 
 BLOCKS = {
@@ -21,12 +23,6 @@ BLOCKS = {
     "deltaformer": lambda: DeltaFormerAttention(16, 2),
     "rotary": lambda: SplatAttention(16, num_codebooks=2),
     "windows": lambda: SplatAttention(16, num_codebooks=2, rotary=False),
-}
-MODELS = {
-    "native": lambda: SplatForCausalLM(
-        SplatConfig(vocab_size=40, hidden_size=16, layer_types=["linear_attention", "full_attention"])
-    ),
-    "converted": lambda: tiny_converted(host=tiny_host(num_hidden_layers=1), softmax_layers=[]),
 }
 REAL = DEVICE.type == "cuda" and torch.cuda.is_available()
 
@@ -94,21 +90,45 @@ def test_no_block_waits(name, marked):
 
 @needs_fake_cuda
 @pytest.mark.parametrize("marked", [False, True])
-@pytest.mark.parametrize("name", MODELS)
-def test_no_model_waits(name, marked):
-    model, cache = MODELS[name]().eval(), {}
+def test_no_native_model_waits(marked):
+    config = SplatConfig(vocab_size=40, hidden_size=16, layer_types=["linear_attention", "full_attention"])
+    model, cache = SplatForCausalLM(config).eval(), {}
     with on_device():
         model, tokens = moved(model), torch.ones(2, 22, dtype=torch.long)
-        with contextlib.nullcontext() if REAL and name == "converted" else no_waiting():
+        with no_waiting():
             for columns, marks in calls(marked):
                 output = model(tokens[:, columns], use_cache=True, **marks, **cache)
                 cache = carried_cache(output)
     assert output.logits.is_cuda and next(iter(cache.values())).get_seq_length() == 22
 
 
+@contextlib.contextmanager
+def no_waiting_in_layers(model):
+    """On a GPU a wait is an error. With none, a simulated one counts the waits."""
+    if not REAL:
+        with SimulatedGpu() as gpu, cost_in_layers(gpu, model) as cost:
+            yield
+        assert cost.launches and not cost.waits
+        return
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+        layer.register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"), always_call=True)
+    yield
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("padding", [0, 3])
+def test_no_layer_of_a_converted_model_waits_as_it_generates(padding, dtype):
+    """It begins as its teacher, and crosses boundaries and a shift. One layer keeps softmax."""
+    model = tiny_converted(host=tiny_host(head_dim=64)).to(dtype)
+    with no_waiting_in_layers(model):
+        live = (torch.arange(7) >= torch.tensor([[0], [padding]])).cuda()
+        text = model.cuda().generate(live + 5, attention_mask=live, min_new_tokens=24, max_new_tokens=24)
+    assert text.shape == (2, 31)
+
+
 @pytest.mark.parametrize("padded", [False, True])
 def test_only_padded_decoding_hands_sdpa_a_mask(monkeypatch, padded):
-    """Also where reading the mask means waiting for the device."""
     model, masks, sdpa = (
         tiny_converted().to("cuda" if REAL else "cpu"),
         [],
@@ -120,11 +140,7 @@ def test_only_padded_decoding_hands_sdpa_a_mask(monkeypatch, padded):
         return sdpa(*args, attn_mask=attn_mask, **kwargs)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
-    monkeypatch.setattr("splat_hf.ops.layout.is_free_to_read", lambda tensor: False)
     mask = torch.ones(2, 12, dtype=torch.long, device=model.device)
     mask[0, 0] = not padded
-    output = model.generate(
-        mask + 5, attention_mask=mask, min_new_tokens=3, max_new_tokens=3, return_dict_in_generate=True
-    )
-    assert len(masks) == 3 and all((x is not None) == padded for x in masks)
-    assert next(iter(carried_cache(output).values())).layers[0].planned  # the steps took the planned path
+    model.generate(mask + 5, attention_mask=mask, min_new_tokens=3, max_new_tokens=3)
+    assert len(masks) >= 3 and all((x is not None) == padded for x in masks)

@@ -157,6 +157,29 @@ def test_the_teacher_is_compiled_too_and_nothing_compiles_while_it_is_timed(run_
     assert all(row["error"] < 1e-4 and row["calls"] == 1 and row["compile_seconds"] for row in rows[2:])
 
 
+def test_our_step_compiles_once_for_all_lengths_and_a_rival_at_torchs_limit_gets_no_time(run_bench, graphs):
+    with torch._dynamo.config.patch(recompile_limit=2), pytest.raises(ValueError, match="failed"):
+        run_bench("--cases model --tasks decode --lengths 8 16 24 --compile")
+    rows = stored()
+    ours, teacher = ([row for row in rows if row["rival"] == f"{name}, compiled"] for name in ("splat", "SDPA"))
+    assert [row["graphs"] for row in ours] == [1, 0, 0]
+    assert "seconds" in teacher[0] and "recompile" in teacher[2]["failed"].lower()
+
+
+@pytest.mark.parametrize("task", ["prefill", "decode"])
+def test_the_teacher_gets_our_matmuls_and_random_weights_get_uneven_heads(task, monkeypatch):
+    monkeypatch.setattr("splat_hf.modeling.matmul.NARROW", True)
+    rivals = model_rivals(None, tiny_host().config, CPU, torch.float32, compiled=False)
+    teacher, model = (rival.prepare.__self__.model for rival in rivals)
+    with torch.no_grad():
+        workload, kinds = rivals[0].prepare(task, 8, 1), set()
+        teacher.lm_head.register_forward_pre_hook(lambda layer, _: kinds.add(type(layer).__name__))
+        workload.forward()
+    assert kinds == {"_WideLinear"}
+    slots = [count for layer in model.model.layers for count in layer.self_attn.splat.slots]
+    assert max(slots) > 20 * min(slots)
+
+
 def test_a_later_run_replaces_only_its_own_lengths_and_a_report_measures_nothing(run_bench, capsys):
     first = run_bench("--cases causal --tasks prefill --lengths 8 16")
     second = run_bench("--cases causal --tasks prefill --lengths 16 24")

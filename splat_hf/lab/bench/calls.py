@@ -1,12 +1,13 @@
 """A whole model's workloads, through the calls that users make: `generate` for a decoder, `forward` for an encoder.
 
 A long pass is too dear to spend on warming up or checking. Both are done on a short input, and decoding continues the
-cache that the prefill left.
+cache that the prefill left. The teacher runs with the matmuls that a Splat model picks for itself.
 """
 
 import copy
 import functools
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,13 +17,14 @@ from transformers import Cache, LogitsProcessor, LogitsProcessorList
 
 from ...modeling.cache import cache_bytes, carried_cache
 from ...modeling.hosts.families import position_limit
+from ...modeling.matmul import wide_matmuls
 from .measure import DECODED, Meter, Workload, clock, relative_error
 
 # The first tokens after a prompt are not timed: `generate` reads one as a prompt, and a CUDA graph takes two to record.
 LEAD_IN = 3
 # How many positions decoding needs beyond its prompt.
 DECODE_ROOM = LEAD_IN + DECODED + 1
-# The checked prompt reaches this far beyond the window and the slots, and its last few tokens are read one by one.
+# The checked prompt reaches this far beyond the first eviction, and its last few tokens are read one by one.
 CHECKED_BEYOND, CHECKED_STEPS = 72, 3
 SHORT = 8  # tokens
 
@@ -92,7 +94,8 @@ class Calls:
 
 class EncoderCalls(Calls):
     def output(self, model: Any, tokens: Tensor) -> Tensor:
-        return model(tokens, attention_mask=torch.ones_like(tokens)).last_hidden_state  # a tokenizer gives a mask
+        with wide_matmuls(model) if model is self.teacher else nullcontext():
+            return model(tokens, attention_mask=torch.ones_like(tokens)).last_hidden_state  # a tokenizer gives a mask
 
     def loss(self, tokens: Tensor) -> Tensor:
         return self.output(self.model, tokens)[..., 0].float().mean()
@@ -131,7 +134,8 @@ class DecoderCalls(Calls):
         """And how far its steps are from one pass, on a prompt that outgrows the slots."""
         if self.model.config.model_type != "splat":
             return super().short_error()
-        beyond = self.model.config.window + self.model.config.slots + CHECKED_BEYOND
+        options = self.model.config.attached_options()
+        beyond = options.exact() + options.block() + CHECKED_BEYOND
         tokens = self.tokens(1, min(beyond, position_limit(self.teacher.config) or beyond))
         cache = carried_cache(self.model(tokens[:, :-CHECKED_STEPS], use_cache=True, logits_to_keep=1))
         steps = [self.output(self.model, token, **cache) for token in tokens[:, -CHECKED_STEPS:].split(1, dim=1)]
@@ -140,7 +144,8 @@ class DecoderCalls(Calls):
     def generate(self, tokens: Tensor, count: int, **options: Any) -> tuple[Any, Stopwatch]:
         watch = Stopwatch()
         options |= {"max_new_tokens": count, "return_dict_in_generate": True, "attention_mask": torch.ones_like(tokens)}
-        return self.model.generate(tokens, logits_processor=LogitsProcessorList([watch]), **options), watch
+        with nullcontext() if self.model.config.model_type == "splat" else wide_matmuls(self.model):
+            return self.model.generate(tokens, logits_processor=LogitsProcessorList([watch]), **options), watch
 
     def prefill(self, length: int, batch: int) -> Workload:
         tokens, static = self.tokens(batch, length), self.model.generation_config.cache_implementation == "static"

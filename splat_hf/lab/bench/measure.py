@@ -116,7 +116,7 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def first_run(entry: Entry, device: torch.device, peak_memory: bool = False) -> dict[str, float]:
-    """Run a workload once. Returns its "error" and "flops", and any "peak_bytes", "cache_bytes" and "compile_seconds".
+    """Run a workload once. Returns its "error" and "flops", and whatever else applies to it.
 
     This is the entry's first timed call, unless it is metered or compiles, as any first call on a GPU may.
     Backward counts as twice forward, so that making something again earns no credit. Peak bytes are those beyond the
@@ -133,12 +133,14 @@ def first_run(entry: Entry, device: torch.device, peak_memory: bool = False) -> 
 
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
+    graphs = _graphs_so_far()
     before, start = torch.cuda.memory_allocated(device) if on_gpu else 0, clock(device)
     with triton_switch(rival.triton):
         with meter if metered else contextlib.nullcontext():
             result, seconds = _call(workload._replace(forward=forward), device)
         if rival.compiled:
             found["compile_seconds"] = clock(device) - start
+            found["graphs"] = _graphs_so_far() - graphs
         elif on_gpu or metered:
             found["peak_bytes"] = torch.cuda.max_memory_allocated(device) - before if on_gpu else meter.peak_bytes
         else:
@@ -146,6 +148,10 @@ def first_run(entry: Entry, device: torch.device, peak_memory: bool = False) -> 
         if workload.cache_bytes is not None:
             found["cache_bytes"] = workload.cache_bytes()
         return found | {"error": workload.check(result)}
+
+
+def _graphs_so_far() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def clock(device: torch.device) -> float:

@@ -1,7 +1,10 @@
 """The rivals of the model benchmarks: a decoder or an encoder on SDPA, and the same weights with splat layers."""
 
 import copy
+import math
+import random
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any
 
 import torch
@@ -11,9 +14,11 @@ from ...configuration.stacks import stacks_of
 from ...conversion import convert
 from ...evaluation.loading import is_encoder, load_config, load_model
 from ...modeling.hosts.families import input_kind
+from ...modeling.hosts.feed_forward import feed_in_pieces
 from .calls import CompiledEncoderCalls, DecoderCalls, EncoderCalls
 from .measure import BASELINE, Rival
 
+SHARE_SPREAD = 1.75  # the standard deviation of the logs of the heads' slots, as in SmolLM2-135M's conversion
 SMOLLM2_135M: dict[str, Any] = {
     "vocab_size": 49152,
     "hidden_size": 576,
@@ -60,6 +65,7 @@ def model_rivals(name: str | None, host: Any, device: torch.device, dtype: torch
     """A teacher of the config `host` and its conversion, and if `compiled` both again under `torch.compile`."""
     encoder = is_encoder(host)
     teacher, model = _pair(AutoModel if encoder else AutoModelForCausalLM, name, host, dtype)
+    feed_in_pieces(teacher)  # as its conversion does
     for each in (teacher, model):
         each.to(device).eval()
         each.generation_config = GenerationConfig()  # greedy, and with no token that ends a text early
@@ -92,9 +98,18 @@ def _pair(auto: Any, name: str | None, host: Any, dtype: torch.dtype) -> tuple[A
     model = convert(given)
     model.config.update({"calibrated": True, "untrained": False})
     if not is_encoder(host):
-        model.config.slot_shares = [[1.0] * stacks_of(host)[0].key_heads] * host.num_hidden_layers
+        model.config.slot_shares = uneven_shares(host)
     model.build_layers()
     return given, model
+
+
+def uneven_shares(host: Any) -> list[list[float]]:
+    """Shares of the slots that are as unequal as a real conversion's, where a few heads hold most of them."""
+    stack = stacks_of(host)[0]
+    count = len(stack.layers) * stack.key_heads
+    shares = [math.exp(SHARE_SPREAD * NormalDist().inv_cdf((place + 0.5) / count)) for place in range(count)]
+    random.Random(0).shuffle(shares)
+    return [shares[first : first + stack.key_heads] for first in range(0, count, stack.key_heads)]
 
 
 def _compiling(teacher: Any, model: Any) -> tuple[Any, Any]:

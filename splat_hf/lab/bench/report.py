@@ -121,6 +121,7 @@ def _cells(row: Row, rows: Sequence[Row]) -> dict[str, str | None]:
         "share of floor": f"{floor / row['seconds']:.0%}" if floor else None,
         "peak MiB": _number(row["peak_bytes"] / 2**20) if "peak_bytes" in row else None,
         "seconds to compile": _number(row["compile_seconds"]) if "compile_seconds" in row else None,
+        "new graphs": str(row["graphs"]) if "graphs" in row else None,
         "error": f"{row['error']:.0e}",
         "calls": str(row["calls"]),
     }

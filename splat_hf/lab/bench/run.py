@@ -15,8 +15,6 @@ from .report import Row
 
 # The largest relative error that passes. It leaves room for rounding through all the layers of a model.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-# Each compiled rival, length and batch is one more graph of the same code. Past its limit, torch runs it eagerly.
-MOST_GRAPHS = 1024
 
 
 class Subject(NamedTuple):
@@ -47,11 +45,14 @@ def run(plan: Plan) -> Iterator[list[Row]]:
                     yield measure(plan, subject, task, batch, rate)
 
 
-@torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS, accumulated_recompile_limit=MOST_GRAPHS)
+# Past its limit of recompilations, torch would run a compiled rival eagerly.
+@torch._dynamo.config.patch(fail_on_recompile_limit_hit=True)
 def measure(plan: Plan, subject: Subject, task: str, batch: int, rate: float) -> list[Row]:
     """A row that is `skipped` or `failed` says why, and has no time. The others' `seconds` are those of `tokens`."""
     shared = {"case": subject.case, "subject": subject.label, "dtype": str(plan.dtype).removeprefix("torch.")}
     shared |= {"task": task, "started": datetime.now(UTC).isoformat(timespec="milliseconds")}
+    if plan.compile:
+        torch.compiler.reset()  # each table has that limit to itself
     rows: dict[tuple[int, str], Row] = {}
     groups: dict[int, list[Entry]] = {}
     for length in plan.lengths_of(subject.case, task):

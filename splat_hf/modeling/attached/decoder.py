@@ -2,201 +2,318 @@
 
     new token → window → slots (the best-scoring tokens of each head) → splat memory (all the rest)
 
-The state is that of `store`, and `memory` [B, H, 2K, D + 1] in fp32. A query evicts at most one token from each head,
-which it writes to the memory and then reads with the rest.
+Tokens are evicted only at the boundaries between blocks. Two functions do all the work: `append` takes tokens that
+cross no boundary, and `compact` takes those that do. This file cuts a call into pieces for them, and mixes their exact
+read with that of the splat memory. Until its first boundary, the layer is the host's own attention.
+
+Shapes: B rows, H key/value heads, Hq query heads, T tokens, D head width.
 """
 
-from contextlib import nullcontext
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import pad
-from transformers import initialization as init
+from torch import Tensor
 
 from ...configuration.attached import AttachedOptions
-from ...ops.attend import Read, merge
-from ...ops.precision import cast, matmul_dtype, no_autocast, state_dtype
+from ...ops.attend import Softmax
+from ...ops.layout import Layout, RowFacts, upload
+from ...ops.precision import cast, matmul_dtype
 from ...ops.rotary import Rotary
-from ...ops.scan import merge_starts, parallel_scan
-from ...ops.slots import NEVER
-from ..cache import State
-from .layer import QUERIES, Address, AttachedAttention, Gate, HostCall, Reads
+from .append import Target, append
+from .budget import Budget
+from .compact import Compaction, compact, is_shifted
+from .documents import rounds_of
+from .layer import QUERIES, Address, Gate, HostCall, Reads
+from .memory import FadingMemory
+from .migration import from_version_1
+from .schedule import may_hold
 from .scorer import Scorer
-from .store import Evicted, Store, Tokens
+from .state import HOST, Prefix, Segments
+from .tokens import Tokens
 
-# Tokens taken at once: few enough for a CPU's cache, or enough to fill an accelerator.
-CPU_SPAN, DEVICE_SPAN = 1536, 16384
+# The numbers in the keys that one `compact` gathers: few enough for a CPU's cache, or enough to fill an accelerator.
+CPU_GATHER, DEVICE_GATHER = 2**22, 2**28
+MOST_BLOCKS = 64  # of one `compact`, whose choice of survivors grows with their square
 
 
-class CausalAttachedAttention(AttachedAttention):
-    """Each KV head's memory fades by a learned rate for each token that it takes in."""
+class Readers(NamedTuple):
+    """What a query needs of the parameters, to read the splat memory."""
 
-    def __init__(self, query_heads: int, key_heads: int, head_dim: int, options: AttachedOptions, **sight: Any) -> None:
-        """`sight` holds the fields of `Store` that differ between layers and hosts."""
-        super().__init__(query_heads, key_heads, head_dim, options)
-        self.store = Store(options.window, options.sinks, **sight)
-        self.slots = self.store.slots
-        self.log_rate = nn.Parameter(torch.empty(key_heads, 1))
+    address: Address
+    gate: Gate
+
+
+class Step(NamedTuple):
+    """All that appending needs of a state and of the layer. A compiled graph is given this, and no count."""
+
+    target: Target
+    memory: Tensor | None  # [B, H, 2K, D + 1], or None if nothing has been evicted
+    readers: Readers | None
+    ranks: Tensor | None = None  # [B, 1], for a compiled step whose host gives no positions
+
+
+class CausalAttachedAttention(FadingMemory):
+    def __init__(
+        self,
+        query_heads: int,
+        key_heads: int,
+        head_dim: int,
+        options: AttachedOptions,
+        budget: Budget,
+        reach: int | None = None,
+    ) -> None:
+        super().__init__(query_heads, key_heads, head_dim, options, reach)
+        self.budget = budget
         self.scorer = None if options.slot_shares is None else Scorer(key_heads, head_dim)
-        self.short_plans = options.slots < 256  # a plan stays a small part of the cache
-        self.prepared: tuple[Address, Gate] | None = None  # for the steps of the latest plan
+        # Decode steps share their readers until the next boundary, or until what those were made from changes.
+        self.kept_readers: tuple[tuple[object, ...], Readers] | None = None
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        init.constant_(self.log_rate, -6.0)
         if self.scorer is not None:
             self.scorer.reset_parameters()
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, replay: Any = None) -> Any:
-        """A cache that is cropped calls again with `replay`, so that offloaded weights are loaded for it as well."""
-        inputs, cache = (query, key, value, call), call.cache
-        if cache is None or replay is not None:
-            return self._run(*inputs, *replay) if replay else self._run(*inputs, None, query.shape[2])[0]
-        return cache.advance(lambda *step: self._run(*inputs, *step), query.shape[2], lambda *step: self(*inputs, step))
+    @property
+    def slots(self) -> list[int]:
+        return list(self.budget.slots)
 
-    def _run(
-        self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, state: State | None, count: int
-    ) -> tuple[Tensor, State]:
-        """Take the first `count` tokens."""
-        if count != query.shape[2]:
-            query, key, value = (x[:, :, :count] for x in (query, key, value))
-            call = call._replace(layout=call.layout.part(tokens=slice(count)), teacher=None)
-        tokens, cache, compiling = compacted(query, key, value, call), call.cache, torch.compiler.is_compiling()
-        seen, limit = (0, NEVER) if cache is None else (cache.seen, (cache.static_length or NEVER) % (NEVER + 1))
-        if limit < NEVER and self.window:  # the state is sized for that many tokens; drafts may run past the end
-            torch._assert_async(torch.as_tensor(seen + (cache.record_past or count) <= limit), "Static cache is full")
-        if torch.compiler.is_exporting() or (cache is not None and (cache.is_compileable or cache.given_step)):
-            seen = limit  # its size is fixed, and it counts in a tensor
-        state, room = self.fitting(state, tokens.value, cache), self.store.room()
-        if state["ranks"].shape[1] == sum(room) > 0:  # a compiled step gives it all its room early
-            seen = max(seen, *room)
-        if seen and cache is not None and count == 1 and self.window and not torch.is_grad_enabled():
-            end = seen if seen >= limit else seen + 1
-            state = state if not compiling and cache.planned else self.store.with_room(state, seen, end)
-            # Calls are most of a step's time, and `no_grad` still keeps the books of every view.
-            with nullcontext() if compiling else torch.inference_mode():
-                return call.layout.restore(self._step(tokens, state, end, call)), state
-        if cache is not None:
-            cache.planned = 0
-        exact_within = min(*room, self.store.cap or NEVER, self.store.reach or NEVER)
-        if not seen and call.teacher and call.layout.is_one_document and count <= exact_within:
-            output = call.teacher()
-            if torch.is_grad_enabled():  # parameters that take no part would stall distributed training
-                output = output + 0 * sum(x.flatten()[0] for x in self.parameters()).to(output.dtype)  # type: ignore[union-attr]
-            return output, state if cache is None else self.store.fill(tokens, state, self.scorer, call.rotary)
-        gate, outputs = self.gate(matmul_dtype(value)), []
-        for span in _spans(tokens):
-            end = seen if seen >= limit else seen + span.key.shape[2]
-            exact, state = self.exact(span, state, seen, end, call, self.store)
-            outputs.append(cast(gate(self.reads(span, exact, state, call)), value.dtype).transpose(1, 2))
-            seen = end
-        # Joined as [B, T, Hq, D], which is the layout that the host wants back.
-        return call.layout.restore((outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).transpose(1, 2)), state
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, replay: tuple[Any, int] | None = None
+    ) -> Any:
+        step = None if call.cache is None else call.cache.step
+        if step is None:
+            return super().forward(query, key, value, call, replay)
+        query, key = cast(query, value.dtype), cast(key, value.dtype)
+        positions = step.ranks if call.layout.positions is None else call.layout.positions
+        return self.step(step, Tokens(query, key, value, positions, call.extra, call.layout.shared), call)
 
-    def fitting(self, state: State | None, value: Tensor, cache: Any = None) -> State:
-        """The state, or an empty one, in the dtype that the model has now."""
-        if state is None:
-            memory = value.new_zeros(*value.shape[:2], 2 * self.num_anchors, value.shape[-1] + 1)
-            state = self.store.empty(value) | {"memory": memory.to(state_dtype(value))}
-        if state["keys"].dtype == value.dtype:
-            return state
-        cache.planned, dtypes = 0, {"keys": value.dtype, "values": value.dtype, "memory": state_dtype(value)}
-        return state | {name: state[name].to(dtype) for name, dtype in dtypes.items()}
-
-    def exact(self, tokens: Tokens, state: State, seen: int, end: int, call: HostCall, store: Store) -> Any:
-        """The exact read, if there is a window, and the tokens that leave for the memory; and a new state dict."""
-        if not self.window:
-            live = tokens.key.new_ones(1, 1, dtype=torch.bool) if tokens.live is None else tokens.live
-            evicted = Evicted(tokens.key, tokens.value, live.unsqueeze(1).expand(tokens.key.shape[:3]))
-            return (None, evicted), dict(state)
-        near, evicted, state = store.prompt(tokens, state, seen, end, self.scorer, call)
-        if tokens.extra is not None:  # only: irregular
-            near = _with_extra(near, tokens.extra)
-        return (near, evicted), state
-
-    def _written(self, key: Tensor, writes: Tensor, rotary: Rotary | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The codes of evicted keys, those codes as they are written, and the memory's log-decay at each."""
-        codes, weight = self.address_keys(key, rotary)
-        # The memory fades at least as fast as the host's own sight ends.
-        rate = 1 / (self.store.reach or torch.inf) + self.log_rate.to(state_dtype(key)).exp()
-        return codes, codes * (weight * writes.unsqueeze(-1)), -rate * writes
-
-    def reads(self, tokens: Tokens, exact: tuple[Read | None, Evicted], state: State, call: HostCall) -> Reads:
-        """Write the evicted tokens to the memory in the dict `state`, and read it."""
-        near, (key, value, writes) = exact
-        codes, appetite = self.address(QUERIES, key, call.rotary)(tokens.query)
-        key_codes, written, log_decay = self._written(key, writes, call.rotary)
-        decay: Any = merge_starts(log_decay, tokens.starts, key)
-        numerator, mass, state["memory"] = parallel_scan(codes, written, value.to(codes.dtype), decay, state["memory"])
-        reaches = writes.unsqueeze(-1).repeat_interleave(codes.shape[1] // writes.shape[1], dim=1)
-        output, log_total = near or (None, None)
-        return Reads(output, log_total, numerator, mass[..., None], appetite, reaches, key_codes, writes[..., None])
-
-    def _plan(self, state: State, end: int, steps: int, live: Tensor | None, rotary: Rotary | None) -> Any:
-        """What `steps` steps will evict and write, as [B, ·, steps, ...], and what they need of the parameters."""
-        plan, key, writes = self.store.plan(state, end, steps, live, self.scorer, rotary)
-        _, written, log_decay = self._written(key, writes, rotary)
-        reaches = writes.repeat_interleave(self.value_map.shape[0] // key.shape[1], dim=1)
-        plan |= {"written": written[..., None], "decay": log_decay.exp()[..., None, None], "reaches": reaches}
-        return plan, (self.address(QUERIES, key, rotary), self.gate(key.dtype))
-
-    def next_step(self, cache: Any, state: State, end: int, rotary: Rotary | None) -> Any:
-        """`_plan` for one live token that continues its document, taken from a longer one that the cache keeps."""
-        version = sum(x._version for x in self._parameters.values() if x is not None and not x.is_inference())
-        dtype = self.prepared and self.prepared[1].value_map.dtype  # another cache may have planned since
-        if not cache.planned or cache.planned_with != version or dtype != state["keys"].dtype:
-            steps, cache.planned_with = self.store.horizon(end, self.short_plans), version
-            (cache.plan, self.prepared), cache.planned = self._plan(state, end, steps, None, rotary), steps
-        cache.planned -= 1
-        return {name: x.select(2, -1 - cache.planned) for name, x in cache.plan.items()}, self.prepared
-
-    def _step(self, tokens: Tokens, state: State, end: int, call: HostCall) -> Tensor:
-        """One token, in place. A graph must serve every token, so it is given its step or plans just that one."""
-        cache, query = call.cache, tokens.query
-        if cache.given_step is not None:
-            plan, prepared = cache.given_step
-        elif tokens.live is None and tokens.starts is None and not torch.compiler.is_compiling():
-            plan, prepared = self.next_step(cache, state, end, call.rotary)
+    def run(
+        self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, state: Prefix | Segments | None
+    ) -> tuple[Tensor, Prefix | Segments | None]:
+        self.check_budget(state)
+        facts = call.layout.facts()
+        if facts is not None and self._is_teacher(state, call, facts):
+            assert not isinstance(state, Segments)
+            return self._run_teacher(key, value, call, state)
+        tokens = Tokens.of(query, key, value, call)
+        if facts is None:
+            output, state = self._run_traced(tokens, self._segments(state, value, value.device), call)
         else:
-            if tokens.starts is not None:
-                state["ranks"].masked_fill_(tokens.starts, -NEVER)
-                state["count"].mul_(~tokens.starts.squeeze(1))
-                state["memory"].mul_(~tokens.starts[..., None, None])
-            (plan, prepared), cache.planned = self._plan(state, end, 1, tokens.live, call.rotary), 0
-            plan = {name: x.squeeze(2) for name, x in plan.items()}
-        near, value = self.store.step(tokens, state, end, plan, call)
-        memory, (batch, heads, _, width) = state["memory"], query.shape
-        memory.mul_(plan["decay"]).addcmul_(plan["written"], pad(value, (0, 1), value=1.0).unsqueeze(2))
-        # From here the rows stand where a prompt's tokens do, [Hq, B, ·], so that a head's matrices serve them all.
-        codes, appetite = prepared[0](query.squeeze(2).transpose(0, 1))
-        with no_autocast(memory):
-            far = cast(codes, memory.dtype).transpose(0, 1).reshape(*memory.shape[:2], -1, codes.shape[2]) @ memory
-        if tokens.extra is not None:  # only: irregular
-            near = _with_extra(near, tokens.extra.view(*near[0].shape[:3], -1))
-        parts = (*near, far, plan["reaches"])
-        output, log_total, far, reaches = [x.reshape(batch, heads, -1).transpose(0, 1) for x in parts]
-        reads = Reads(output, log_total, *far.split_with_sizes([width, 1], 2), appetite, reaches)  # type: ignore[call-arg]
-        return prepared[1](reads).transpose(0, 1).unsqueeze(2)
+            output, state = self._run_documents(tokens, self._segments(state, value, HOST), call, facts)
+        return call.layout.restore(self._trained_in_part(output)), state
 
+    def state_from(self, tensors: dict[str, Tensor], header: dict[str, Any], host: Any) -> Prefix | Segments:
+        """The state that `save_cache` wrote, for this layer in the attention module `host`."""
+        if header["version"] == 1:
+            return from_version_1(tensors, self.budget, header.get("max_distance"), host)
+        if "sizes" not in tensors:
+            return Prefix(self.budget, **tensors)
+        fields = {name: x for name, x in tensors.items() if name != "sizes"}
+        return Segments.of(self.budget, tensors["sizes"].tolist(), fields).with_counts_on(HOST)
 
-def compacted(query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tokens:
-    layout = call.layout
-    query, key, value = (layout.compact(cast(x, value.dtype)) for x in (query, key, value))
-    extra = None if call.extra is None else layout.compact(torch.cat(call.extra, dim=-1)[:, :, : layout.length])
-    return Tokens(query, key, value, extra, layout.compact_live, layout.starts, layout.positions)
+    def check_budget(self, state: Prefix | Segments | None) -> None:
+        if state is not None and state.budget is not self.budget and state.budget != self.budget:
+            raise ValueError(
+                "This cache was filled with another window, block_size or exact_tokens, or with other slots. "
+                "Start from an empty cache."
+            )
 
+    def _is_teacher(self, state: Prefix | Segments | None, call: HostCall, facts: RowFacts) -> bool:
+        """Whether no row reaches its first tidying, and the state is one that the host's own attention can read."""
+        if call.teacher is None or isinstance(state, Segments):
+            return False
+        count = 0 if state is None else state.keys.shape[2]
+        if count + call.layout.length > self.budget.first_tidying:
+            return False
+        if call.cache is None:
+            return True
+        counts_up = call.layout.positions is None or facts.first_position == count
+        return counts_up and facts.live_counts is None and not call.cache.is_compileable
 
-def _spans(tokens: Tokens) -> list[Tokens]:
-    size = CPU_SPAN if tokens.key.is_cpu and not torch.compiler.is_compiling() else DEVICE_SPAN
-    if torch.compiler.is_exporting() or tokens.key.shape[2] <= size:
-        return [tokens]
-    count = -(-tokens.key.shape[2] // size)
-    parts = ([x] * count if x is None else x.split(size, dim=x.ndim // 2) for x in tokens)
-    return [Tokens(*span) for span in zip(*parts, strict=True)]
+    def _run_teacher(
+        self, key: Tensor, value: Tensor, call: HostCall, prefix: Prefix | None
+    ) -> tuple[Tensor, Prefix | None]:
+        assert call.teacher is not None
+        if call.cache is None:
+            return self._trained_in_part(call.teacher()), None
+        earlier = ([], []) if prefix is None else ([cast(prefix.keys, key.dtype)], [cast(prefix.values, value.dtype)])
+        prefix = Prefix(self.budget, torch.cat([*earlier[0], key], dim=2), torch.cat([*earlier[1], value], dim=2))
+        return self._trained_in_part(call.teacher(prefix.keys, prefix.values)), prefix
 
+    def _trained_in_part(self, output: Tensor) -> Tensor:
+        """Give every parameter a gradient, since one that took no part would stall distributed training."""
+        if not torch.is_grad_enabled():
+            return output
+        nothing = torch.cat([x.flatten()[:0] for x in self.parameters()]).sum()
+        return output + nothing.to(output.dtype) if nothing.requires_grad else output
 
-def _with_extra(near: Read, extra: Tensor) -> Read:
-    return merge(near, (extra[..., :-1].to(near[0].dtype), extra[..., -1:]))
+    def _segments(self, state: Prefix | Segments | None, value: Tensor, host: torch.device) -> Segments:
+        """Any state as segments for these values, with its counts on `host`."""
+        if state is None:
+            return Segments.empty(self.budget, (1,) * value.shape[1], value, self.num_anchors, host)
+        if isinstance(state, Prefix):
+            state = Segments.from_prefix(state, self.num_anchors)
+        return state.with_counts_on(host).with_dtype_of(value)
+
+    def _run_traced(self, tokens: Tokens, state: Segments, call: HostCall) -> tuple[Tensor, Segments]:
+        """A trace cannot read the counts, so one `compact` takes all the tokens, wherever the boundaries lie."""
+        layout = call.layout
+        state = state.resized(self.budget.full_sizes())
+        if layout.starts is not None:
+            only_at_first = (layout.starts.sum(dim=1) == layout.starts[:, 0]).all()
+            torch._assert_async(only_at_first, "One traced graph cannot read packed documents.")
+            state = state.restarted(layout.starts[:, 0].expand_as(state.count))
+        live_counts = torch.full_like(state.count, tokens.length) if layout.live is None else layout.live.sum(dim=1)
+        return self.cross(tokens, live_counts, state, call)
+
+    def _run_documents(
+        self, tokens: Tokens, state: Segments, call: HostCall, facts: RowFacts
+    ) -> tuple[Tensor, Segments]:
+        """Packed documents are taken in rounds: every row's first, then every row's second, and so on."""
+        rows = tokens.key.shape[0]
+        live_counts = facts.live_counts or [tokens.length] * rows
+        if (starts := facts.starts) is None:
+            return self._run_pieces(tokens, live_counts, state, call)
+        rounds = tokens.once("rounds", lambda: rounds_of(starts, live_counts, tokens.length, tokens.key.device))
+        outputs = []
+        for each in rounds.each:
+            if may_hold(each.restarts & (state.count > 0)):
+                state = state.restarted(each.restarts)
+            own = tokens if each.tokens is None else tokens.at(each.tokens)
+            output, state = self._run_pieces(own, each.live_counts, state, call)
+            outputs.append(output)
+        return rounds.joined(outputs), state
+
+    def _run_pieces(
+        self, tokens: Tokens, live_counts: list[int], state: Segments, call: HostCall
+    ) -> tuple[Tensor, Segments]:
+        """Tokens that continue each row's document."""
+        counts = state.count.tolist()
+        pieces = self.budget.pieces(counts, live_counts, tokens.length, lambda: self._span(tokens, max(counts)))
+        outputs = []
+        done = 0
+        for piece, own in zip(pieces, tokens.split([piece.length for piece in pieces]), strict=True):
+            own_counts = torch.tensor([min(max(live - done, 0), piece.length) for live in live_counts], device=HOST)
+            if piece.crosses:
+                output, state = self.cross(own, own_counts, self._ready_to_cross(state, call), call)
+            else:
+                output, state = self._stay(own, own_counts, state, call)
+            outputs.append(output)
+            done += piece.length
+        if len(outputs) == 1:
+            return outputs[0], state
+        # Joined as [B, T, Hq, D], which is the layout that the host wants back.
+        return torch.cat([x.transpose(1, 2) for x in outputs], dim=1).transpose(1, 2), state
+
+    def _span(self, tokens: Tokens, count: int) -> int:
+        """The most tokens of one `compact`."""
+        rows, _, length, width = tokens.key.shape
+        gathered = rows * sum(self.budget.sizes([count + length])) * width
+        blocks = (CPU_GATHER if tokens.key.is_cpu else DEVICE_GATHER) // gathered
+        return min(max(blocks, 1), MOST_BLOCKS) * self.budget.block
+
+    def _stay(self, tokens: Tokens, live_counts: Tensor, state: Segments, call: HostCall) -> tuple[Tensor, Segments]:
+        """Take tokens that cross no boundary."""
+        recording = call.cache is not None and call.cache.record_past
+        state = self.make_room(state, tokens.length, call.rotary, keep_valid=recording)
+        if torch.is_grad_enabled():
+            state = state.with_own_entries()
+        memory = state.memory if state.has_evicted() else None
+        readers = None if memory is None else self.readers(tokens.key, call.rotary, is_step=tokens.length == 1)
+        step = Step(Target.of(state, tokens.length, is_shifted(state, call.rotary)), memory, readers)
+        return self.step(step, tokens.placed_after(state.count), call), state.advanced(live_counts)
+
+    def room_for_step(self, state: Prefix | Segments, rotary: Rotary | None) -> Segments:
+        """The state from which a compiled step can append one token."""
+        self.check_budget(state)
+        return self.make_room(self._segments(state, state.values, HOST), 1, rotary, coarse=True)
+
+    def compiled_step(self, state: Segments, rotary: Rotary | None) -> Step:
+        """A step that takes the same route at every length, so that one graph serves them all."""
+        parts = state.parts._replace(longest=max(self.budget.full_sizes()))
+        target = Target.of(state, 1, shifted=True)._replace(parts=parts)
+        ranks = upload(state.count.unsqueeze(1), state.keys.device)
+        return Step(target, state.memory, self.readers(state.keys, rotary, is_step=True), ranks)
+
+    def step(self, step: Step, tokens: Tokens, call: HostCall) -> Tensor:
+        """`append`, and the read of the splat memory."""
+        near = append(step.target, tokens, call)
+        if step.memory is None or step.readers is None:
+            return cast(near[0], tokens.value.dtype)
+        query = tokens.plain(tokens.query, call.rotary)
+        reads = self.read(step.memory.unsqueeze(2), query, near, step.readers.address)
+        return cast(step.readers.gate(reads), tokens.value.dtype)
+
+    def cross(self, tokens: Tokens, live_counts: Tensor, state: Segments, call: HostCall) -> tuple[Tensor, Segments]:
+        """`compact`, and the writes and reads of the splat memory."""
+        tokens = tokens.placed_after(state.count)
+        compaction = compact(state, tokens, live_counts, self.keep(state), self.scorer, call)
+        readers = self.readers(tokens.key, call.rotary, is_step=False)
+        query = compaction.grid.spread(tokens.plain(tokens.query, call.rotary))
+        reads, memory = self.reads_after(compaction, query, readers.address, call.rotary)
+        output = compaction.grid.collect(cast(readers.gate(reads), tokens.value.dtype))
+        return output, replace(compaction.state, memory=memory)
+
+    def reads_after(
+        self, compaction: Compaction, query: Tensor, address: Address, rotary: Rotary | None
+    ) -> tuple[Reads, Tensor]:
+        """Both reads of plain queries in the compaction's grid, and the memory after its last boundary."""
+        assert compaction.near is not None
+        memories = self._memories(compaction, rotary)
+        return self.read(memories, query, compaction.near, address), memories[:, :, -1].clone()
+
+    def _memories(self, compaction: Compaction, rotary: Rotary | None) -> Tensor:
+        """The memory after each boundary, or one for all if nothing is evicted."""
+        if compaction.evicted is None:
+            return compaction.state.memory.unsqueeze(2)
+        return self.write(compaction.state.memory, compaction.evicted, rotary)
+
+    def keep(self, state: Segments) -> Tensor:
+        """The tokens that each head keeps beyond the window, [H], beside the state's counts."""
+        return torch.tensor([self.sinks + slots for slots in state.budget.slots], device=state.count.device)
+
+    def make_room(
+        self, state: Segments, length: int, rotary: Rotary | None, keep_valid: bool = False, coarse: bool = False
+    ) -> Segments:
+        """A tidy state with room to append `length` tokens. The given one may be overwritten, unless `keep_valid`."""
+        if due := state.due_rows():
+            state = self._tidy(state, due, rotary, keep_valid or torch.is_grad_enabled())
+        return state.resized(self.budget.sizes([count + length for count in state.count.tolist()], coarse))
+
+    def _ready_to_cross(self, state: Segments, call: HostCall) -> Segments:
+        """`compact` gives every block the work of its busiest. So a shift, which turns every key, is done apart."""
+        counts = state.count.tolist()
+        due = state.due_rows()
+        if any(counts[row] == self.budget.last_shift(counts[row]) for row in due):
+            return self._tidy(state, due, call.rotary, keep_valid=True)
+        return state
+
+    def _tidy(self, state: Segments, due: list[int], rotary: Rotary | None, keep_valid: bool) -> Segments:
+        """`compact` with no tokens, on the rows that are due."""
+        self.kept_readers = None
+        rows = torch.tensor(due, device=HOST)
+        own = state if len(due) == len(state.count) else state.select_rows(rows)
+        nothing = own.keys.new_empty(len(due), own.held.shape[1], 0, own.keys.shape[2])
+        tokens = Tokens(nothing, nothing, nothing, None, None, {})
+        call = HostCall(Layout(0), Softmax(1.0), rotary)
+        compaction = compact(own, tokens, torch.zeros_like(own.count), self.keep(own), self.scorer, call)
+        tidy = replace(compaction.state, memory=self._memories(compaction, rotary).squeeze(2))
+        if own is state:
+            return tidy
+        return (state.with_own_entries() if keep_valid else state).overwrite_rows(rows, tidy)
+
+    def readers(self, like: Tensor, rotary: Rotary | None, is_step: bool) -> Readers:
+        dtype = matmul_dtype(like)
+        if torch.compiler.is_compiling():
+            return Readers(self.address(QUERIES, like, rotary), self.gate(dtype))
+        versions = [x._version for x in self._parameters.values() if x is not None and not x.is_inference()]
+        source = dtype, like.device, versions
+        is_kept = is_step and not torch.is_grad_enabled()
+        if is_kept and self.kept_readers is not None and self.kept_readers[0] == source:
+            return self.kept_readers[1]
+        readers = Readers(self.address(QUERIES, like, rotary), self.gate(dtype))
+        self.kept_readers = (source, readers) if is_kept else None
+        return readers

@@ -67,12 +67,17 @@ class EncoderAttachedAttention(AttachedAttention):
             near, log_total = self._read_near(query, key, value, live, call)
         query_codes, appetite, key_codes, weight = self.address_apart(query, key, call.rotary)
         appetite = appetite.contiguous()  # as a view it would keep the framed queries alive
-        if self.chunks:  # a long row writes the mass of one chunk, or its gates would open with its length
-            count = live.sum(dim=1)[:, None, None, None]
-            weight = weight * torch.where(count > self.chunks[0], self.chunks[1] / count, 1).to(weight.dtype)
-        written = pad(value.to(key_codes.dtype), (0, 1), value=1.0).mul_(weight * writes)  # the ones sum to the mass
+        weight = self._for_length(weight, live) * writes
+        written = pad(value.to(key_codes.dtype), (0, 1), value=1.0).mul_(weight)  # the ones sum to the mass
         far = sum_beyond(query_codes, key_codes, written, self.window).to(state_dtype(value))
         return Reads(near, log_total, far[..., :-1], far[..., -1:], appetite, reaches, key_codes, writes)
+
+    def _for_length(self, weight: Tensor, live: Tensor) -> Tensor:
+        """A long row writes the mass of one chunk, or its gates would open with its length."""
+        if not self.chunks:
+            return weight
+        count = live.sum(dim=1)[:, None, None, None]
+        return weight * torch.where(count > self.chunks[0], self.chunks[1] / count, 1).to(weight.dtype)
 
     def _read_near(self, query: Tensor, key: Tensor, value: Tensor, live: Tensor, call: HostCall) -> Read:
         layout, sizes, bias = call.layout, (self.window, self.sinks), None

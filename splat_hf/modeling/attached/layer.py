@@ -37,10 +37,11 @@ class HostCall(NamedTuple):
 
     layout: Layout
     softmax: Softmax
-    rotary: Rotary | None = None  # the host leaves its queries and keys unrotated, for the layer to rotate
+    rotary: Rotary | None = None  # what a decoder's host has rotated its queries and keys by
     cache: Any = None  # a `SplatCacheLayer`
-    teacher: Callable[[], Tensor] | None = None  # the host's own attention, [B, Hq, T, D]
-    angles: tuple[Tensor, Tensor] | None = None  # the host's own arguments for `turn`, [B or 1, T, R]
+    # The host's own attention, [B, Hq, T, D]: over the call's keys and values, or over all those that it is given.
+    teacher: Callable[..., Tensor] | None = None
+    angles: tuple[Tensor, Tensor] | None = None  # for an encoder, which gets unrotated vectors: [B or 1, T, R]
     bias: Tensor | None = None  # [Hq, 2·R + 1], added to a score: by key minus query position, clamped to ±R, plus R
     extra: Read | None = None  # one more read in each query's exact softmax, [B, Hq, T, ·]
 
@@ -58,6 +59,16 @@ class Reads(NamedTuple):
     writes: Any = None  # bool [B, H or 1, T, 1]: whether that code was written
 
 
+def by_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """Vectors [B, n, T, D] times their heads' matrices [n, D, E].
+
+    Broadcasting would copy the matrices for each row, so the rows of a decode step take the place of the tokens.
+    """
+    if isinstance(x.shape[2], int) and x.shape[2] == 1:
+        return x.squeeze(2).transpose(0, 1).bmm(matrices).transpose(0, 1).unsqueeze(2)
+    return x @ matrices
+
+
 class Address(NamedTuple):
     """What addresses the vectors of n heads, worked out from the parameters."""
 
@@ -66,14 +77,20 @@ class Address(NamedTuple):
     angles: tuple[Tensor, Tensor] | None
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Unrotated vectors [..., n, T, D] to their codes [..., 2K] and strengths [..., 1]."""
+        """Unrotated vectors [B, n, T, D] to their codes [..., 2K], in the dtype of matmuls, and strengths [..., 1]."""
+        codes, strength = self.precisely(x)
+        return cast(codes, strength.dtype), strength
+
+    def precisely(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, with the codes in the dtype of states."""
         x = x if self.angles is None else turn(x, *self.angles)
-        framed = (cast(x, self.frame.dtype) - self.center) @ self.frame
-        framed, strength, logits = framed.tensor_split([x.shape[-1], x.shape[-1] + 1], dim=-1)
+        width = x.shape[-1]
+        framed = by_head(cast(x, self.frame.dtype) - self.center, self.frame)
+        framed, strength, logits = framed.split_with_sizes([width, 1, framed.shape[-1] - width - 1], dim=-1)
         norm = torch.linalg.vector_norm(framed, dim=-1, keepdim=True, dtype=state_dtype(x))
         # A zero vector has no direction to train, and a code's tail must not reach the denormals, which are slow.
         logits = logits / threshold(norm, LEAST_NORM, math.inf)
-        return cast(logits.softmax(dim=-1).clamp_min(NEGLIGIBLE), framed.dtype), strength
+        return logits.softmax(dim=-1).clamp_min(NEGLIGIBLE), strength
 
 
 class Gate(NamedTuple):
@@ -95,12 +112,12 @@ class Gate(NamedTuple):
 
     def __call__(self, reads: Reads) -> Tensor:
         dtype = self.value_map.dtype
-        far = cast(cast(reads.numerator / (reads.mass + LEAST_MASS), dtype) @ self.value_map, dtype)
+        far = cast(by_head(cast(reads.numerator / (reads.mass + LEAST_MASS), dtype), self.value_map), dtype)
         return far if reads.near is None else torch.lerp(cast(reads.near, dtype), far, cast(self.share(reads), dtype))
 
 
 class AttachedAttention(nn.Module):
-    """Exact attention plus a splat memory, on the host's own queries, keys and values before their rotation.
+    """Exact attention plus a splat memory, on the host's own queries, keys and values.
 
     `forward(query [B, Hq, T, D], key [B, H, T, D], value [B, H, T, D], call)` returns [B, Hq, T, D].
     """
@@ -179,5 +196,5 @@ class AttachedAttention(nn.Module):
         opening = None if self.opening is None else torch.tanh(OPENING_RATE * self.opening)
         return Gate(value_map, gain, slope, self.gate_bias + slope * self.gate_center, opening)
 
-    def mix(self, reads: Reads, dtype: torch.dtype) -> Tensor:  # only: encoder
+    def mix(self, reads: Reads, dtype: torch.dtype) -> Tensor:
         return self.gate(dtype)(reads)

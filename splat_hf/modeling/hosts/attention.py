@@ -10,21 +10,21 @@ from transformers.cache_utils import Cache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ...ops.attend import UNSEEN, Softmax, scores_of
-from ...ops.rotary import turn
+from ...ops.rotary import Angles, turn
 from ..attached.layer import HostCall
-from ..cache import state_layer
-from .irregular import bias_block, document_positions, mask_of_all, regular_call
-from .mask import LazyMask
-from .sites import runs_splat
+from ..cache import SplatCacheLayer, state_layer
+from .irregular import bias_block, mask_of_all, regular_call
+from .mask import LazyMask, document_positions
+from .sites import Site, runs_splat
 
 # The registries are global, and a process may hold checkpoints that carry different versions of this code.
 IMPLEMENTATION = f"splat_{zlib.crc32(__name__.encode()):08x}"
 
 
 def divert(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A forward pre-hook that takes the cache and the rotary angles from the host, and hands them to the splat layer.
+    """A forward pre-hook that takes the cache from the host, which would append to it, for the splat layer.
 
-    The host would append to the cache itself. Scores and addresses need vectors that hold no position.
+    It takes an encoder's rotary angles too, since that layer rotates only what its window reads.
     """
     if not runs_splat(module):
         return None
@@ -39,14 +39,44 @@ def divert(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kwargs = {name: None if isinstance(value, Cache) else value for name, value in kwargs.items()}
     kwargs["splat_cache"] = state_layer(caches[0], module.splat_site.layer) if caches else None
     if module.splat_site.stack.path:  # only: irregular
-        return args, kwargs  # it keeps its angles, and `regular_call` undoes them
-    kwargs["splat_angles"] = kwargs.get("position_embeddings")
+        return args, kwargs
+    kwargs["splat_angles"] = None if module.splat_site.stack.causal else kwargs.get("position_embeddings")
     if (angles := kwargs["splat_angles"]) is not None:  # only: not tabled
         kwargs["position_embeddings"] = torch.ones_like(angles[0]), torch.zeros_like(angles[1])
     return args, kwargs
 
 
-def attention(
+def read_marks(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A forward pre-hook that learns the padding and the documents before the layers run, so that none waits."""
+    if torch.compiler.is_compiling():
+        return
+    arguments = (*args, *kwargs.values())
+    states = next(value for value in arguments if isinstance(value, Tensor))
+    for mask in (value for value in arguments if isinstance(value, LazyMask)):
+        mask.layout(states.device, document_positions(kwargs)).facts()
+        mask.is_padded()
+
+
+def attention(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    """A decoder's layer decides by counts on the host, so a compiler leaves it out of its graph where it can."""
+    if torch.compiler.is_compiling() and _is_better_eager(module, kwargs.get("splat_cache")):
+        return _eager_attention(module, *args, **kwargs)
+    return _attention(module, *args, **kwargs)
+
+
+def _is_better_eager(module: Any, cache: SplatCacheLayer | None) -> bool:
+    if torch.compiler.is_exporting() or not (runs_splat(module) and hasattr(module.splat, "budget")):
+        return False
+    return (cache is None or cache.step is None) and _may_break_graph()
+
+
+@torch.compiler.assume_constant_result
+def _may_break_graph() -> bool:
+    """False under `fullgraph=True`, of which torch has no public sign."""
+    return not torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph
+
+
+def _attention(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -72,18 +102,36 @@ def attention(
     position_ids = kwargs.get("position_ids") if site.stack.causal else None
     if not runs_splat(module):
         return softmax_attention(module, query, key, value, attention_mask, position_ids, softmax)
-    layout, rotary, angles = attention_mask.layout(query.device, position_ids), None, kwargs["splat_angles"]
-    if angles is not None:  # only: not tabled
-        rotary = layout.once("rotary", lambda: site.rotary(query))
-        angles = layout.once("angles", lambda: (angles[0], angles[1] * rotary.frequencies.sign().to(angles[1].dtype)))
+    layout = attention_mask.layout(query.device, position_ids)
+    call = HostCall(layout, softmax, cache=kwargs["splat_cache"])
+    if site.embedding is not None:
+        call = _with_rotary(call, site, query, kwargs["splat_angles"])
 
-    def teacher() -> Tensor:
-        q, k = (x if angles is None else turn(x, angles[0].unsqueeze(1), angles[1].unsqueeze(1)) for x in (query, key))
-        return softmax_attention(module, q, k, value, attention_mask, position_ids, softmax)[0].transpose(1, 2)
+    def teacher(keys: Tensor = key, values: Tensor = value) -> Tensor:
+        queries = query
+        if call.angles is not None:
+            cos, sin = (x.unsqueeze(1) for x in call.angles)
+            queries = turn(query, cos, sin)
+            keys = turn(keys, cos, sin)
+        output, _ = softmax_attention(module, queries, keys, values, attention_mask, position_ids, softmax)
+        return output.transpose(1, 2)
 
     layer = module.splat if isinstance(site.mode, str) else site.mode
-    output = layer(query, key, value, HostCall(layout, softmax, rotary, kwargs["splat_cache"], teacher, angles))
+    output = layer(query, key, value, call._replace(teacher=teacher))
     return output.transpose(1, 2).contiguous(), None
+
+
+_eager_attention = torch.compiler.disable(_attention)
+
+
+def _with_rotary(call: HostCall, site: Site, query: Tensor, host_angles: Angles | None) -> HostCall:
+    """The call with the host's rotary and, if those were taken from the host, its angles in the form of `turn`."""
+    rotary = call.layout.once("rotary", lambda: site.rotary(query))
+    if host_angles is None:
+        return call._replace(rotary=rotary)
+    cos, sin = host_angles
+    angles = call.layout.once("angles", lambda: (cos, sin * rotary.frequencies.sign().to(sin.dtype)))
+    return call._replace(rotary=rotary, angles=angles)
 
 
 def _irregular_attention(
@@ -91,15 +139,15 @@ def _irregular_attention(
 ) -> tuple[Tensor, Tensor | None]:
     site, terms = module.splat_site, {"bias": given.get("position_bias"), "sinks": given.get("s_aux")}
     positions = document_positions(given) if site.stack.causal and not site.cross else None
-
-    def exact() -> tuple[Tensor, Tensor | None]:
-        return softmax_attention(module, query, key, value, mask, positions, softmax, **terms)
-
     if not runs_splat(module):
-        return exact()
-    *vectors, call = regular_call(site, query, key, value, mask, positions, softmax, given)
+        return softmax_attention(module, query, key, value, mask, positions, softmax, **terms)
+    query, key, call = regular_call(site, query, key, value, mask, positions, softmax, given)
+
+    def teacher(keys: Tensor = key, values: Tensor = value) -> Tensor:
+        return softmax_attention(module, query, keys, values, mask, positions, softmax, **terms)[0].transpose(1, 2)
+
     layer = module.splat if isinstance(site.mode, str) else site.mode
-    output = layer(*vectors, value, call._replace(teacher=lambda: exact()[0].transpose(1, 2)))
+    output = layer(query, key, value, call._replace(teacher=teacher))
     return output.transpose(1, 2).contiguous(), None
 
 

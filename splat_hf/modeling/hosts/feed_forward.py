@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-PIECE_TOKENS = 2048
+PIECE_TOKENS, DEVICE_PIECE_TOKENS = 2048, 16384
 
 
 class _InPieces(nn.Module):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         whole = super().forward
-        if torch.compiler.is_compiling() or torch.is_grad_enabled() or args or kwargs or x.shape[-2] < 2 * PIECE_TOKENS:
+        size = PIECE_TOKENS if x.is_cpu else DEVICE_PIECE_TOKENS
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or args or kwargs or x.shape[-2] < 2 * size:
             return whole(x, *args, **kwargs)
-        return torch.cat([whole(piece) for piece in x.split(PIECE_TOKENS, dim=-2)], dim=-2)
+        return torch.cat([whole(piece) for piece in x.split(size, dim=-2)], dim=-2)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (type(self).__bases__[1],), self.__getstate__()

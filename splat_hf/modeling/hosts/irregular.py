@@ -12,7 +12,6 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from ...ops.attend import UNSEEN, Read, Softmax, by_distance, scores_of
 from ...ops.layout import Layout
-from ...ops.rotary import Rotary, turn
 from ..attached.layer import HostCall
 from .mask import QUERY_BLOCK, LazyMask
 from .sites import Site
@@ -51,12 +50,6 @@ def hand_on_positions(trunk: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     return None if positions is None else (args, kwargs | {"splat_positions": positions})
 
 
-def document_positions(given: dict[str, Any]) -> Tensor | None:
-    """The positions [B or 1, T] that count tokens, if the host has any."""
-    found = (given.get(name) for name in ("position_ids", "splat_positions"))
-    return next((positions for positions in found if positions is not None and positions.ndim == 2), None)
-
-
 def mask_of_all(query: Tensor, key: Tensor, causal: bool) -> LazyMask:
     """For a host that makes no mask, since its input has no padding."""
     return LazyMask(
@@ -92,7 +85,7 @@ def regular_call(
     softmax: Softmax,
     given: dict[str, Any],
 ) -> tuple[Tensor, Tensor, HostCall]:
-    """The host's query and key, as it has rotated them, and what else it passed, to the arguments of the layer."""
+    """The host's query and key, and what else it passed, to the arguments of the layer."""
     layout, extra = mask.layout(query.device, positions), None
     if (sinks := given.get("s_aux")) is not None:
         extra = value.new_zeros(()).expand_as(query), sinks.float()[:, None, None].expand(*query.shape[:3], 1)
@@ -101,24 +94,22 @@ def regular_call(
     call = HostCall(layout, softmax, cache=given.get("splat_cache"), bias=given.get("position_bias"), extra=extra)
     if site.embedding is None or not site.stack.causal:
         return query, key, call
+    # The layer takes one position's rotation off a token. So a token that has it on all axes is left with none.
+    places = given.get("splat_positions", positions)
+    if places is None or places is not positions:
+        base = layout
+        layout = base.once("placed", lambda: _Placed(base, _last_axis(places, mask, key)))
+    rotary = layout.once(("rotary", site.embedding), lambda: site.rotary(query))
+    if site.stack.interleaved:
+        query, key = (in_halves(x, len(rotary.frequencies)) for x in (query, key))
+    return query, key, call._replace(layout=layout, rotary=rotary)
 
-    # The layer turns each vector forward by just what is undone here. So the scores are the host's, however it placed
-    # a token, and a token with one position on all axes is left with none.
-    def undo() -> tuple[Rotary, Layout, tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
-        places = given.get("splat_positions", positions)
-        places = mask.offset + torch.arange(layout.length, device=key.device)[None] if places is None else places
-        places, rotary = (places[-1] if places.ndim == 3 else places).to(key.device), site.rotary(query)
-        (cos, sin), scale = rotary.angles(places), rotary.scale
-        return (
-            rotary,
-            _Placed(layout, places),
-            (cos * scale, sin * scale),
-            (cos[:, None] / scale, sin[:, None] / -scale),
-        )
 
-    rotary, layout, angles, back = layout.once(("undo", site.embedding), undo)
-    query, key = (turn(in_halves(x, back[0].shape[-1]) if site.stack.interleaved else x, *back) for x in (query, key))
-    return query, key, call._replace(layout=layout, rotary=rotary, angles=angles)
+def _last_axis(places: Tensor | None, mask: LazyMask, key: Tensor) -> Tensor:
+    """[B or 1, T]. A host that tells of no positions counts its columns."""
+    if places is None:
+        return mask.offset + torch.arange(key.shape[2], device=key.device).unsqueeze(0)
+    return (places[-1] if places.ndim == 3 else places).to(key.device)
 
 
 def in_halves(x: Tensor, width: int) -> Tensor:

@@ -1,7 +1,7 @@
 """The attention mask of a converted model, kept unbuilt until a layer says which form it needs."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,17 @@ from transformers.masking_utils import sdpa_mask
 from ...ops.layout import Layout, is_readable
 
 QUERY_BLOCK = 512
+
+
+def document_positions(given: dict[str, Any]) -> Tensor | None:
+    """The positions [B or 1, T] that count tokens, if the host has any."""
+    found = (given.get(name) for name in ("position_ids", "splat_positions"))
+    return next((positions for positions in found if positions is not None and positions.ndim == 2), None)
+
+
+class Documents(NamedTuple):
+    key_ranks: Tensor  # [B or 1, keys]: the live tokens before each key
+    earliest: Tensor  # [B or 1, queries]: the rank at which each query's document starts
 
 
 class LazyMask:
@@ -25,19 +36,27 @@ class LazyMask:
         # A static cache advances this tensor in place while the layers run.
         self.offset = q_offset.clone() if isinstance(q_offset, Tensor) else q_offset
         self.arguments = arguments
-        self.layouts: dict[torch.device, Layout] = {}
+        self.layouts: dict[tuple[torch.device, bool], Layout] = {}
         self.single_block: list[tuple[slice, slice, Tensor | None]] = []
+        self.known_padded: bool | None = None
+
+    def is_padded(self) -> bool:
+        """Whether any token may be padding, cached ones included. Only the first call waits for the device."""
+        if self.known_padded is None:
+            self.known_padded = self.live is not None and not (is_readable(self.live) and bool(self.live.all()))
+        return self.known_padded
 
     def layout(self, device: torch.device, position_ids: Tensor | None) -> Layout:
-        if device not in self.layouts:
+        key = device, position_ids is None
+        if key not in self.layouts:
             live = None if self.live is None else self._of_queries(self.live).to(device)
             positions = None if position_ids is None else position_ids.to(device)
             # The host says that it has seen packed documents by forbidding SDPA's own causal mask.
             packed = live is None and not self.arguments.get("allow_is_causal_skip", True)
             length, dynamic = self.arguments["q_length"], isinstance(self.offset, int)
             packed = packed and dynamic and length == self.arguments["kv_length"]
-            self.layouts[device] = Layout(length, live, positions, gaps_split=packed, may_wait=dynamic)
-        return self.layouts[device]
+            self.layouts[key] = Layout(length, live, positions, gaps_split=packed)
+        return self.layouts[key]
 
     def _of_queries(self, per_token: Tensor) -> Tensor:
         length = self.arguments["q_length"]
@@ -55,39 +74,52 @@ class LazyMask:
         if self.single_block:
             yield from self.single_block
             return
-        arguments = dict(self.arguments)
-        length, count, first = (arguments[name] for name in ("q_length", "kv_length", "kv_offset"))
-        local = arguments.get("local_size")
-        # As in stock Transformers, a pass may wait once for the device to learn that it needs no mask.
-        may_read = is_readable(torch.empty(0, device=arguments["device"]))
-        documents = None if position_ids is None else self._documents(position_ids, may_read)
-        if documents is not None or not (fused and may_read):
-            arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-        plain = fused and may_read and documents is None and length == count and not (local and count >= local)
-        whole = whole or torch.compiler.is_compiling() or length <= QUERY_BLOCK
-        if whole or (plain and (self.live is None or bool(self.live.all()))):
-            size = length
-        else:
-            size = QUERY_BLOCK
-            arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-        for start in [0] if whole else range(0, length, size):  # a range would fix an exported length
-            queries, keys = slice(start, min(start + size, length)), slice(0, count)
-            if size < length and local and isinstance(self.offset, int):
-                lead = self.offset - first
-                keys = slice(max(lead + start - local, 0), min(lead + queries.stop + local, count))
-            arguments.update(
-                q_length=queries.stop - start, kv_length=keys.stop - keys.start, kv_offset=first + keys.start
-            )
-            mask = sdpa_mask(attention_mask=self.live, q_offset=self.offset + start, **arguments)
-            if documents is not None:
-                mask = mask & (documents[0][:, None, None, keys] >= documents[1][:, None, queries, None])
-            if size == length:
-                self.single_block.append((queries, keys, mask))
-            yield queries, keys, mask
+        length = self.arguments["q_length"]
+        documents = None if position_ids is None else self._documents(position_ids)
+        may_skip = fused and documents is None and not self.is_padded() and not torch.compiler.is_compiling()
+        if whole or torch.compiler.is_compiling() or length <= QUERY_BLOCK or (may_skip and self._is_square()):
+            queries, keys = slice(0, length), slice(0, self.arguments["kv_length"])
+            self.single_block.append((queries, keys, self._mask(queries, keys, documents, may_skip)))
+            yield from self.single_block
+            return
+        for start in range(0, length, QUERY_BLOCK):
+            queries = slice(start, min(start + QUERY_BLOCK, length))
+            keys = self._keys_in_reach(queries)
+            yield queries, keys, self._mask(queries, keys, documents, may_skip=False)
 
-    def _documents(self, position_ids: Tensor, may_read: bool) -> tuple[Tensor, Tensor] | None:
-        """How many live tokens precede each key and each query's document. A mask or cache blinds the host to this."""
+    def _is_square(self) -> bool:
+        """Whether the keys are the queries' own, and no sliding window hides any."""
+        count, local = self.arguments["kv_length"], self.arguments.get("local_size")
+        return self.arguments["q_length"] == count and not (local and count >= local)
+
+    def _keys_in_reach(self, queries: slice) -> slice:
+        count, local = self.arguments["kv_length"], self.arguments.get("local_size")
+        if not local or not isinstance(self.offset, int):
+            return slice(0, count)
+        lead = self.offset - self.arguments["kv_offset"]
+        return slice(max(lead + queries.start - local, 0), min(lead + queries.stop + local, count))
+
+    def _mask(self, queries: slice, keys: slice, documents: Documents | None, may_skip: bool) -> Tensor | None:
+        arguments = self.arguments | {
+            "q_length": queries.stop - queries.start,
+            "q_offset": self.offset + queries.start,
+            "kv_length": keys.stop - keys.start,
+            "kv_offset": self.arguments["kv_offset"] + keys.start,
+            "attention_mask": self.live if self.is_padded() else None,
+        }
+        if not may_skip:
+            arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        mask = sdpa_mask(**arguments)
+        if documents is None:
+            return mask
+        return mask & (documents.key_ranks[:, None, None, keys] >= documents.earliest[:, None, queries, None])
+
+    def _documents(self, position_ids: Tensor) -> Documents | None:
+        """None if each row is known to be one document. A mask or a cache blinds the host to documents."""
         first, device = self.arguments["kv_offset"], self.arguments["device"]
+        facts = self.layout(position_ids.device, position_ids).facts()
+        if facts is not None and isinstance(self.offset, int) and facts.first_position == self.offset:
+            return None
         end = first + self.arguments["kv_length"]
         if self.live is None:
             live = torch.ones(1, end, dtype=torch.bool, device=device)
@@ -100,5 +132,4 @@ class LazyMask:
         if layout.starts is not None:
             starts = layout.starts if layout.places is None else layout.starts.gather(1, layout.places)
             earliest = torch.maximum(earliest, (own * starts).cummax(dim=1)[0])
-        earliest = earliest * self._of_queries(live)
-        return None if may_read and not (earliest > 0).any() else (ranks[:, first:end], earliest)
+        return Documents(ranks[:, first:end], earliest * self._of_queries(live))

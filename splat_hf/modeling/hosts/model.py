@@ -8,13 +8,17 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from ...configuration.attached import AttachedOptions, host_length, host_reach
+from ...configuration.attached import AttachedOptions, host_reach
 from ...configuration.config import SplatConfig
 from ...configuration.stacks import stacks_of
+from ..attached.budget import Budget
 from ..attached.decoder import CausalAttachedAttention
 from ..attached.encoder import EncoderAttachedAttention
 from ..attached.layer import AttachedAttention
-from .attention import IMPLEMENTATION, divert
+from ..attached.pure import PureSplatAttention
+from ..cache import carried_cache
+from ..compiled import CompiledStep
+from .attention import IMPLEMENTATION, divert, read_marks
 from .families import stack_limit
 from .feed_forward import feed_in_pieces
 from .irregular import hand_on_positions, keep_stock_attention, share_bias_table
@@ -55,10 +59,15 @@ class AttachedModelMixin:
             if limit := stack_limit(owner.config, site.stack):  # only: tabled or encoder or irregular
                 owner.splat_limit = limit
                 owner.register_forward_pre_hook(check_length, with_kwargs=True)
+            if site.stack.causal:
+                owner.register_forward_pre_hook(check_cache_room, with_kwargs=True)
             if site.stack.path and site.stack.causal:  # only: irregular
                 owner.register_forward_pre_hook(hand_on_positions, with_kwargs=True)
         self.take_over_attention()  # only: irregular
         self.build_layers()
+        cached = (site for site in sites if site.stack.causal and site.layer in config.splat_layers)
+        if first := next(cached, None):
+            self.get_submodule(first.block).register_forward_pre_hook(read_marks, with_kwargs=True)
         for inner in self.modules():
             if inner is not self and isinstance(inner, PreTrainedModel) and attention_modules(inner):
                 inner.save_pretrained = refuse_to_save_trunk
@@ -93,6 +102,16 @@ class AttachedModelMixin:
         self.config._attn_implementation = kernel
         for module in attention_modules(self):
             module.splat_site.kernel = kernel
+
+    def get_compiled_call(self: Any, compile_config: Any) -> Any:
+        """What `generate` runs for each step on a static cache."""
+        compiled = super().get_compiled_call(compile_config)  # type: ignore[misc]
+        return CompiledStep(self, compiled, self.__call__) if self.config.window else compiled
+
+    def saved_state(self: Any, index: int, tensors: dict[str, Tensor], header: dict[str, Any]) -> Any:
+        """Layer `index`'s state, from its tensors in a file of `save_cache` with this header."""
+        module = next(x for x in attention_modules(self) if x.splat_site.layer == index and x.splat is not None)
+        return module.splat.state_from(tensors, header, module)
 
     def check_layers(self: Any) -> None:
         """Refuse a config that was edited after the layers were built: saved, it would describe another model."""
@@ -143,16 +162,23 @@ def head_width(module: Any) -> int:
     return next((getattr(module, name) for name in names if hasattr(module, name)), 0)
 
 
+def budget_of(module: Any, options: AttachedOptions, slots: list[int]) -> Budget:
+    length = None if module.splat_site.embedding is None else options.shift_length(module.config)
+    block, exact = options.block(), options.exact()
+    return Budget(options.window, options.sinks, tuple(slots), block, exact, length)
+
+
 def new_layer(module: Any, options: AttachedOptions, slots: list[int]) -> AttachedAttention:
     """A splat layer that fits a host's attention module, on its device and in its dtype."""
     stack = module.splat_site.stack
     sizes = stack.heads, stack.key_heads, head_width(module), options
     layer: AttachedAttention  # only: package
     if stack.causal:  # only: decoder
-        host = module.config
-        reach, cap = host_reach(host), max(options.max_distance or host_length(host) // 2, options.window)
-        capped = module.splat_site.embedding is not None and reach is None
-        layer = CausalAttachedAttention(*sizes, slots=slots, cap=cap if capped else None, reach=reach)
+        reach = host_reach(module.config)
+        if options.window:
+            layer = CausalAttachedAttention(*sizes, budget_of(module, options, slots), reach)
+        else:
+            layer = PureSplatAttention(*sizes, reach)
     if not stack.causal:  # only: encoder
         layer = EncoderAttachedAttention(*sizes, getattr(module.config, "splat_chunks", ()))
     weight = next(module.parameters())
@@ -174,9 +200,24 @@ def checking_length(forward: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+def _tokens_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    return next((x for x in (kwargs.get("inputs_embeds"), *args[:1], kwargs.get("input_ids")) if x is not None), None)
+
+
+def check_cache_room(trunk: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A forward pre-hook that refuses more tokens than a static cache can take, before any layer has changed."""
+    tokens = _tokens_of(args, kwargs)
+    if tokens is None or torch.compiler.is_compiling():
+        return
+    for cache in carried_cache(kwargs).values():
+        layers = getattr(cache, "self_attention_cache", cache).layers
+        if first := next((layer for layer in layers if getattr(layer, "is_splat", False)), None):
+            first.check_room(tokens.shape[1])
+
+
 def check_length(trunk: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """A forward pre-hook that names the position limit."""
-    tokens = next((x for x in (kwargs.get("inputs_embeds"), *args[:1], kwargs.get("input_ids")) if x is not None), None)
+    tokens = _tokens_of(args, kwargs)
     if tokens is None or torch.compiler.is_compiling():
         return
     host, limit, positions = trunk.config.get_text_config(), trunk.splat_limit, kwargs.get("position_ids")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...configuration.stacks import Stack
+from ...ops.precision import state_dtype
 from ...ops.rotary import Rotary
 
 
@@ -27,15 +28,27 @@ class Site:
     # What runs: the "splat" layer, the host's own attention as the "teacher", or any function in the layer's place.
     mode: str | Callable[..., Tensor] = "splat"
 
+    @property
+    def block(self) -> str:
+        """The name of the layer that the attention is a part of."""
+        parts = self.name.split(".")
+        number = next(place for place, part in enumerate(parts) if part.isdigit())
+        return ".".join(parts[: number + 1])
+
     def rotary(self, like: Tensor) -> Rotary:  # only: not tabled
         """Read at each call, since some hosts change their frequencies with the input's length."""
         prefix = "" if hasattr(self.embedding, "inv_freq") else f"{self.embedding.config.layer_types[self.layer]}_"
-        # Dynamic scaling stretches the angles for distances that the cap never lets occur.
-        original = "original_" if getattr(self.embedding, "rope_type", None) == "dynamic" else ""
-        frequencies = getattr(self.embedding, f"{prefix}{original}inv_freq")
-        frequencies = frequencies.to(like.device, torch.promote_types(like.dtype, torch.float32))
         scale = getattr(self.embedding, f"{prefix}attention_scaling", 1.0)
-        return Rotary(torch.cat([-frequencies, frequencies]), scale)
+
+        def signed(name: str) -> Tensor:
+            frequencies = getattr(self.embedding, prefix + name).to(like.device, state_dtype(like))
+            return torch.cat([-frequencies, frequencies])
+
+        kind = getattr(self.embedding, "rope_type", None)
+        if (kind.get(prefix[:-1]) if isinstance(kind, dict) else kind) == "dynamic":
+            # The host stretches its angles for distances that the shift of positions never lets occur.
+            return Rotary(signed("original_inv_freq"), scale, stretched=signed("inv_freq"))
+        return Rotary(signed("inv_freq"), scale)
 
 
 def recorded_attention(model: Any, name: str = "", owner: str = "") -> Iterator[tuple[str, str, str, int, bool]]:

@@ -1,4 +1,4 @@
-"""The attached layer, written out one query at a time."""
+"""The attached layer, written out one query at a time, on vectors that hold no rotation."""
 
 import math
 
@@ -21,7 +21,7 @@ def turn(x, angle, scale=1.0):
 
 
 def standings(layer, key, value, head):
-    scorer, length = layer.scorer, key.shape[1]
+    scorer, length = getattr(layer, "scorer", None), key.shape[1]
     if scorer is None:
         return [(0, token) for token in range(length)]
     features = ((torch.cat([key, value]).transpose(0, 1).flatten(1) - scorer.center) / scorer.spread).clamp(-6, 6)
@@ -34,34 +34,52 @@ def standings(layer, key, value, head):
 
 def evicted_by_query(layer, key, value, head):
     """For each query, the tokens that have left both window and slots so far, in the order in which they left."""
-    standing, held, gone = standings(layer, key, value, head), [], []
+    budget = getattr(layer, "budget", None)
+    if budget is None:
+        yield from (list(range(query + 1)) for query in range(key.shape[1]))
+        return
+    standing, held, gone, scored = standings(layer, key, value, head), [], [], layer.sinks
     for query in range(key.shape[1]):
-        if query - layer.window >= layer.sinks:
-            held.append(standing[query - layer.window])
-        if len(held) > layer.slots[head]:
-            gone.append(held.pop(held.index(min(held)))[1])
+        if query % budget.block == 0 and query >= budget.exact:
+            held += standing[scored : max(query - layer.window + 1, 0)]
+            scored = max(scored, query - layer.window + 1)
+            held.sort()
+            lowest = held[: max(len(held) - budget.slots[head], 0)]
+            held, gone = held[len(lowest) :], gone + sorted(token for _, token in lowest)
         yield list(gone)
+
+
+def shifted_positions(layer, positions):
+    """For each query, the positions at which it sees the tokens."""
+    budget, shift = getattr(layer, "budget", None), 0
+    for query in range(len(positions)):
+        if budget and budget.length:
+            blocks = budget.length // budget.block
+            first, period = blocks * budget.block, blocks // 2 * budget.block
+            if query >= first and (query - first) % period == 0:
+                shift = max(shift, int(positions[query - 1]) + 1 - (first - period))
+        yield (positions - shift).clamp_min(0)
 
 
 def document(layer, query, key, value, positions, rotary, softmax, bias=None, extra=None):
     """One unpadded document: query [Hq, T, D], key and value [H, T, D]. Returns the output and the last memory."""
-    groups, length, store = len(query) // len(key), query.shape[1], getattr(layer, "store", None)
+    groups, length, causal = len(query) // len(key), query.shape[1], hasattr(layer, "log_rate")
+    seen_at = list(shifted_positions(layer, positions))
     token, outputs, memories, (frequencies, scale) = torch.arange(length), [], [], rotary
     for head in range(len(query)):
         kv, rows = head // groups, []
         key_codes, strength = code(layer, kv, -1, turn(key[kv], -layer.address_turn * frequencies, layer.address_gain))
         query_codes, appetite = code(layer, kv, head % groups, turn(query[head], 0 * frequencies, layer.address_gain))
-        evicted = store and list(evicted_by_query(layer, key, value, kv))
+        evicted = causal and list(evicted_by_query(layer, key, value, kv))
         for t in range(length):
-            weight, distance = (4 * torch.tanh(strength / 4)).exp(), positions[t] - positions
-            if store:
+            weight, distance = (4 * torch.tanh(strength / 4)).exp(), seen_at[t][t] - seen_at[t]
+            if causal:
                 distant = torch.isin(token, torch.tensor(evicted[t], dtype=torch.long))
-                exact = ~distant & (token <= t) & (t - token < (store.reach or length))
+                exact = ~distant & (token <= t)
                 later_writes = torch.zeros(length, dtype=torch.long)
                 later_writes[evicted[t]] = torch.arange(len(evicted[t])).flip(0)
-                rate = layer.log_rate[kv].exp() + (1 / store.reach if store.reach else 0)
+                rate = layer.log_rate[kv].exp() + (1 / layer.reach if layer.reach else 0)
                 weight = weight * (-rate * later_writes).exp()
-                distance = torch.where(t - token >= (store.cap or length), store.cap or 0, distance)
             else:
                 exact = ((t - token).abs() < layer.window) | (token < layer.sinks)
                 distant = ~exact

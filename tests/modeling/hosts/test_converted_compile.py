@@ -49,7 +49,7 @@ def counting(graphs):
 
 
 def test_inductor_compiles_one_step_for_every_token_and_prompt():
-    """The prompts are shorter and longer than the slots and than the cap on distances, and one is padded."""
+    """The prompts are shorter and longer than the slots and than the teacher's length, and one is padded."""
     model = tiny_converted(host=tiny_host(num_hidden_layers=1), softmax_layers=[])
     prompts = [(tokens(2, length, seed=length), {}) for length in (2, 9, 45)]
     prompts.append((tokens(2, 9), {"attention_mask": torch.tensor([[0] * 5 + [1] * 4, [1] * 9])}))
@@ -78,7 +78,7 @@ def test_compiled_decoding_gives_the_eager_result_and_a_cache_that_goes_on(famil
 
 
 def test_decoding_that_compiles_on_a_static_cache_leaves_turns_copies_and_saving_as_they_were(tmp_path):
-    """With no window there is nothing to plan, so this model takes a static cache, as a hybrid does."""
+    """With no window this model takes a static cache, as a hybrid does."""
     model, graphs = tiny_converted(host=tiny_host(num_hidden_layers=1), softmax_layers=[], window=0, sinks=0), []
     expected = greedy(model, tokens(1, 5), 6)
     model.compile_decoding(**counting(graphs))

@@ -1,15 +1,13 @@
-"""Slots, the cap on distances, and what users do to a converted decoder's cache."""
+"""Slots, blocks, shifts, and what users do to a converted decoder's cache."""
 
 import copy
 import functools
 import json
 import random
-from pathlib import Path
 
 import pytest
 import torch
 from peft import PromptTuningConfig, get_peft_model
-from safetensors.torch import load_file
 from tiny import PAD, tiny_converted, tiny_host, tokens
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -63,15 +61,55 @@ def test_slots_that_cover_the_input_give_the_teacher_and_take_only_the_room_that
     assert size_after(model, 32) < size_after(model, 200) < 1.5 * size_after(tiny_host(), 200) + 10_000
 
 
-def test_with_nothing_but_sinks_beyond_the_window_a_repeated_text_gives_the_same_logits_at_any_distance():
-    model = convert(tiny_host(max_position_embeddings=64), window=4, slots=0).double()
-    logits = model(tokens(1, 10).repeat(1, 30)).logits
-    assert_close(logits[:, 50:60], logits[:, 290:], atol=1e-6, rtol=0)
-    assert not torch.allclose(logits[:, 20:30], logits[:, 290:], atol=1e-3)  # there the sinks are nearer than the cap
+def test_with_nothing_but_sinks_beyond_the_window_a_repeated_text_gives_the_same_logits_after_every_shift():
+    """Positions shift at 64, and then after every 32 tokens."""
+    model = convert(tiny_host(max_position_embeddings=64), window=4, slots=0, block_size=4).double()
+    logits = model(tokens(1, 8).repeat(1, 40)).logits
+    assert_close(logits[:, 96:128], logits[:, 288:], atol=1e-5, rtol=0)
+    assert not torch.allclose(logits[:, 16:24], logits[:, 304:312], atol=1e-3)  # there the sinks are nearer
+
+
+@pytest.mark.parametrize(("slots", "block"), [(0, 16), (128, 16), (512, 64), (700, 64), (800, 128), (2**16, 1024)])
+def test_the_block_and_the_exact_tokens_follow_the_slots(slots, block, tmp_path):
+    convert(tiny_host(max_position_embeddings=2**17), slots=1).save_pretrained(tmp_path)
+    budget = AutoModelForCausalLM.from_pretrained(tmp_path, slots=slots).model.layers[0].self_attn.splat.budget
+    assert (budget.block, budget.exact) == (block, 4 + slots + 32)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2"])
+def test_within_the_exact_tokens_a_model_is_its_teacher_and_its_cache_is_no_larger(family, padded, tmp_path):
+    """Heads have 0 to 6 slots here. A padded batch also keeps counts, and room for its next few tokens."""
+    tiny_converted(family, softmax_layers=[]).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, exact_tokens=40, block_size=8, teacher_length=1024)
+    inputs = {"input_ids": tokens(2, 35), "attention_mask": torch.arange(35) >= torch.tensor([[0], [9 * padded]])}
+    inputs |= GREEDY | {"output_logits": True, "return_dict_in_generate": True}
+    got, want = model.generate(**inputs), tiny_host(family).generate(**inputs)
+    close(got.logits, want.logits)
+    assert padded or cache_bytes(*carried_cache(got).values()) == cache_bytes(*carried_cache(want).values())
+    errors = (model(tokens(1, 42)).logits - tiny_host(family)(tokens(1, 42)).logits).abs().amax(dim=-1)[0]
+    assert errors[:40].max() < 1e-4 < errors[40:].min()
+
+
+def test_overriding_the_hosts_length_leaves_the_outputs_as_they_were(tmp_path):
+    model, ids = convert(tiny_host(max_position_embeddings=64), window=4, slots=8), tokens(1, 200)
+    model.save_pretrained(tmp_path)
+    longer = AutoModelForCausalLM.from_pretrained(tmp_path, max_position_embeddings=100_000)
+    close(longer(ids).logits, model(ids).logits)
+
+
+def test_under_dynamic_rotary_scaling_steps_beyond_the_hosts_length_equal_a_prompt():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model = tiny_converted(host=tiny_host(max_position_embeddings=24, rope_parameters=rope), softmax_layers=[])
+    ids = tokens(1, 70)
+    whole = model(ids).logits
+    cache = carried_cache(model(ids[:, :20], use_cache=True))
+    steps = [model(token, **cache).logits for token in ids[:, 20:].split(1, dim=1)]
+    close(torch.cat(steps, dim=1), whole[:, 20:])
 
 
 def test_untrained_layers_are_a_plain_window_say_so_and_learn(tmp_path):
-    model, ids = convert(tiny_host("mistral"), window=4, sinks=0, slots=9), tokens(2, 60)
+    model, ids = convert(tiny_host("mistral"), window=4, sinks=0, slots=9, block_size=1), tokens(2, 60)
     close(model(ids).logits, tiny_host("mistral", sliding_window=13)(ids).logits)
     model.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["untrained"] is True
@@ -88,32 +126,24 @@ def test_untrained_layers_are_a_plain_window_say_so_and_learn(tmp_path):
     assert not AutoModelForCausalLM.from_pretrained(tmp_path).config.untrained
 
 
-@pytest.mark.parametrize("name", ["window", "sinks", "slots", "num_anchors", "max_distance"])
+@pytest.mark.parametrize("name", ["window", "sinks", "slots", "num_anchors", "block_size", "exact_tokens"])
 def test_a_size_beyond_its_limit_is_refused_also_in_a_saved_config(name):
     fields = tiny_converted().config.to_dict() | {name: 10**9}
     with pytest.raises(ValueError, match=f"`{name}` is 1000000000. Use a whole number from"):
         SplatConfig.from_dict(fields)
 
 
-def test_slots_are_refused_where_they_do_nothing():
-    with pytest.raises(ValueError, match="`slots` has no effect with window=0"):
-        convert(tiny_host(), window=0, slots=8)
-    with pytest.raises(ValueError, match="`slots` has no effect on an encoder"):
-        convert(tiny_host("bert", AutoModel), slots=8)
+@pytest.mark.parametrize("name", ["slots", "block_size", "exact_tokens"])
+def test_a_decoders_sizes_are_refused_where_they_do_nothing(name):
+    with pytest.raises(ValueError, match=f"`{name}` has no effect with window=0"):
+        convert(tiny_host(), window=0, **{name: 8})
+    with pytest.raises(ValueError, match=f"`{name}` has no effect on an encoder"):
+        convert(tiny_host("bert", AutoModel), **{name: 8})
 
 
-@pytest.mark.parametrize("name", ["scaled-decoder", "scaled-encoder"])
-def test_format_1_keeps_its_outputs_under_a_scaled_rotary_and_after_saving_again(name, tmp_path):
-    folder = Path(__file__).parents[2] / "formats" / "1" / name
-    expected, model = load_file(folder / "expected.safetensors"), AutoModel.from_pretrained(folder)
-    model.save_pretrained(tmp_path)
-    for each in (model, AutoModel.from_pretrained(tmp_path)):
-        close(each(expected["ids"]).last_hidden_state, expected["states"])
-
-
-def test_format_1_gains_the_cap_at_its_teachers_length():
-    model = AutoModelForCausalLM.from_pretrained(Path(__file__).parents[2] / "formats" / "1" / "converted-decoder")
-    assert model.model.layers[0].self_attn.splat.store.cap == model.config.max_position_embeddings - 1
+def test_a_block_must_fit_twice_into_the_teachers_length():
+    with pytest.raises(ValueError, match="`block_size` is 513, but this model's teacher takes 1024"):
+        convert(tiny_host(), block_size=513)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -111,11 +111,12 @@ def test_within_the_window_it_generates_what_its_teacher_does(family):
 @pytest.mark.parametrize("family", ["glm4", "gpt_oss", "gemma3", "qwen2_5_vl", *SEQ2SEQ])
 def test_beams_on_a_padded_batch_are_the_same_without_a_cache_and_for_a_row_alone(family):
     model, given = converted(family), prompt(family)
-    found = model.generate(**given, **GREEDY, num_beams=3)
-    assert torch.equal(found, model.generate(**given, **GREEDY, num_beams=3, use_cache=False))
+    beams = GREEDY | {"num_beams": 3, "suppress_tokens": [IMAGE]}  # with no cache, that token would want an image
+    found = model.generate(**given, **beams)
+    assert torch.equal(found, model.generate(**given, **beams, use_cache=False))
     live = given["attention_mask"][0].bool() if "attention_mask" in given else None
     alone = {name: x[:1, live] if x.shape == (2, 40) else x[: len(x) // 2] for name, x in given.items()}
-    assert torch.equal(found[0, -12:], model.generate(**alone, **GREEDY, num_beams=3)[0, -12:])
+    assert torch.equal(found[0, -12:], model.generate(**alone, **beams)[0, -12:])
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma3", "qwen2_5_vl", "t5"])

@@ -42,7 +42,7 @@ def test_a_conversation_goes_on_after_another_that_ran_in_another_dtype(model):
 
 def test_a_full_static_cache_is_an_error(model):
     read(model, cache := StaticCache(model.config, max_cache_len=11), 0, 10, 11)
-    with pytest.raises(RuntimeError, match="Static cache is full"):
+    with pytest.raises(RuntimeError, match=r"Static cache is full.*max_cache_len"):
         read(model, cache, 11, 12)
 
 
