@@ -1,6 +1,5 @@
 """Turn labelled rows into the examples and batches of their task."""
 
-import logging
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
@@ -9,9 +8,8 @@ from typing import Any, NamedTuple
 from transformers import DataCollatorForSeq2Seq, DataCollatorForTokenClassification, DataCollatorWithPadding
 
 from .rows import Row, Rows
+from .tally import Tally, losses
 from .tokens import batched, clip
-
-logger = logging.getLogger(__name__)
 
 Example = dict[str, Any]
 Classes = Mapping[str, int] | None
@@ -32,7 +30,7 @@ def labelled_examples(rows: Rows, tokenizer: Any, length: int, label2id: Classes
             label = index_of(row["label"]) if label2id else row["label"]
             yield {name: values[index] for name, values in encoded.items()} | {"labels": label}
     if full:
-        logger.warning("%s: %d row(s) reach max_length %d; text beyond it is cut off.", rows.source, full, length)
+        losses.warning("%s: %d row(s) reach max_length %d; text beyond it is cut off.", rows.source, full, length)
 
 
 def target_examples(rows: Rows, tokenizer: Any, length: int, label2id: Classes = None) -> Iterator[Example]:
@@ -46,37 +44,59 @@ def target_examples(rows: Rows, tokenizer: Any, length: int, label2id: Classes =
         full += len(labels) == length
         yield {"input_ids": example["input_ids"], "attention_mask": example["attention_mask"], "labels": labels}
     if full:
-        logger.warning("%s: %d target(s) reach max_length %d; text beyond it is cut off.", rows.source, full, length)
+        losses.warning("%s: %d target(s) reach max_length %d; text beyond it is cut off.", rows.source, full, length)
 
 
 def tagged_examples(rows: Rows, tokenizer: Any, length: int, label2id: Classes) -> Iterator[Example]:
     """The first token of each word carries its tag. A long row gives several examples, cut between entities."""
-    index_of, names = _class_finder(rows, label2id), {index: name for name, index in (label2id or {}).items()}
+    index_of = _class_finder(rows, label2id)
+    inner = {index for name, index in (label2id or {}).items() if name.startswith(("I-", "E-", "L-"))}
+    tokenless = Tally("Lost the tag of a word that has no token of its own in {count} row(s)")
     for row in rows:
         encoded, spans, (text,) = _encode(tokenizer, row["text"])
-        starts = list(accumulate((len(word) + 1 for word in row["words"]), initial=0))
-        labels, tags = [IGNORED] * len(spans), dict(enumerate(map(index_of, row["label"])))
-        for token in text:
-            word = bisect_right(starts, spans[token][1] - 1) - 1
-            if spans[token][1] != starts[word + 1]:  # else the token is only the space after the word
-                labels[token] = tags.pop(word, IGNORED)
-        room, waiting = _room(length, len(spans) - len(text)), text
-        while waiting:
-            cuts = [at for at, token in enumerate(waiting[: room + 1]) if at and labels[token] != IGNORED]
-            between = [at for at in cuts if not names[labels[waiting[at]]].startswith(("I-", "E-", "L-"))]
-            size = (between or cuts or [room])[-1] if len(waiting) > room else room
-            part, waiting = waiting[:size], waiting[size:]
+        labels = _first_token_labels(row["words"], list(map(index_of, row["label"])), spans, text)
+        if len(labels) - labels.count(IGNORED) < len(row["words"]):
+            tokenless.add(_quoted(row))
+        for part in _cut_between_entities(text, labels, inner, _room(length, len(spans) - len(text))):
             if any(labels[token] != IGNORED for token in part):
                 yield _pick(encoded | {"labels": labels}, [*range(text.start), *part, *range(text.stop, len(spans))])
+    tokenless.report()
 
 
-def question_windows(row: Row, tokenizer: Any, length: int) -> Iterator[tuple[Example, dict[int, tuple[int, int]]]]:
+def _first_token_labels(words: list[str], tags: list[int], spans: list[tuple[int, int]], text: range) -> list[int]:
+    """For each token, the tag of the word that starts there."""
+    starts = list(accumulate((len(word) + 1 for word in words), initial=0))
+    waiting = dict(enumerate(tags))
+    labels = [IGNORED] * len(spans)
+    for token in text:
+        word = bisect_right(starts, spans[token][1] - 1) - 1
+        if spans[token][1] != starts[word + 1]:  # else the token is only the space after the word
+            labels[token] = waiting.pop(word, IGNORED)
+    return labels
+
+
+def _cut_between_entities(tokens: range, labels: list[int], inner: set[int], room: int) -> Iterator[range]:
+    """Stretches of at most `room` tokens. Where it can be helped, none starts at an entity's `inner` tags."""
+    while len(tokens) > room:
+        cuts = [at for at, token in enumerate(tokens[: room + 1]) if at and labels[token] != IGNORED]
+        between = [at for at in cuts if labels[tokens[at]] not in inner]
+        size = (between or cuts or [room])[-1]
+        yield tokens[:size]
+        tokens = tokens[size:]
+    yield tokens
+
+
+def question_windows(
+    row: Row, tokenizer: Any, length: int, shortened: Tally | None = None
+) -> Iterator[tuple[Example, dict[int, tuple[int, int]]]]:
     """The question with each overlapping stretch of its context, and which characters of that each token holds."""
     encoded, spans, (question, context) = _encode(
         tokenizer, row["text"].strip() + _between(tokenizer), row["text_pair"]
     )
     room = _room(length, len(spans) - len(question) - len(context))
     asked = question[: max(room // 2, room - len(context))]  # a long question leaves half of the room
+    if shortened and len(asked) < len(question):
+        shortened.add(_quoted(row))
     head, room = [*range(asked.stop), *range(question.stop, context.start)], room - len(asked)
     overlap = min(OVERLAP, room // 2)
     for start in range(0, max(len(context) - overlap, 1), room - overlap):
@@ -87,12 +107,20 @@ def question_windows(row: Row, tokenizer: Any, length: int) -> Iterator[tuple[Ex
 
 def question_examples(rows: Rows, tokenizer: Any, length: int, label2id: Classes = None) -> Iterator[Example]:
     """One example a window. One that does not hold the whole of the first answer points at its first token instead."""
+    shortened = Tally(f"Cut {{count}} long question(s) to fit max_length {length}")
+    unmarked = Tally(f"No stretch of max_length {length} holds the whole answer of {{count}} question(s)")
     for row in rows:
         start, text = row["label"][0] if row["label"] else (0, "")
-        for example, places in question_windows(row, tokenizer, length):
+        marked = False
+        for example, places in question_windows(row, tokenizer, length, shortened):
             inside = [at for at, (first, last) in places.items() if last > start and first < start + len(text)]
             whole = text and inside and places[inside[0]][0] <= start <= places[inside[-1]][1] - len(text)
+            marked |= bool(whole)
             yield example | {"start_positions": inside[0] if whole else 0, "end_positions": inside[-1] if whole else 0}
+        if text and not marked:
+            unmarked.add(_quoted(row))
+    shortened.report()
+    unmarked.report()
 
 
 class Task(NamedTuple):
@@ -136,6 +164,11 @@ def _class_finder(rows: Rows, label2id: Classes) -> Callable[[str], int]:
         return classes[label.casefold()]
 
     return index_of
+
+
+def _quoted(row: Row) -> str:
+    """The start of a row's text, by which a warning names it."""
+    return repr(row["text"][:60])
 
 
 def _between(tokenizer: Any) -> str:

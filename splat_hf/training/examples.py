@@ -1,7 +1,9 @@
 """Turn rows of text into the examples and batches of each task."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -11,7 +13,8 @@ from transformers import DataCollatorForLanguageModeling, default_data_collator
 from ..data.labelled import IGNORED, Example, labelled_collator
 from ..data.labelled import labelled_examples as labelled_examples
 from ..data.rows import Rows
-from ..data.tokens import batched, causal_pieces, interleave, token_pieces
+from ..data.tally import Tally, losses
+from ..data.tokens import Piece, batched, causal_pieces, interleave, token_pieces
 
 SHUFFLE_BUFFER = 1000
 
@@ -19,15 +22,16 @@ SHUFFLE_BUFFER = 1000
 def packed_examples(rows: Rows, tokenizer: Any, length: int, assistant_only: bool = True) -> Iterator[Example]:
     """Rows of exactly `length` tokens. Position 0 marks where a document starts, so none reads the one before it.
 
-    A chat that does not fit in the rest of a row starts the next, so that its answers keep their questions.
+    A chat that does not fit in the rest of a row starts the next, and never runs on into a second, so that its
+    answers keep their questions.
     """
 
     def stream() -> Iterator[tuple[int, bool, bool]]:
         """Each token, whether a document starts at it, and whether it is scored."""
         count = 0
-        for tokens, starts, ends, answers in causal_pieces(rows, tokenizer):
+        for tokens, starts, _, answers, _ in _whole_chats(causal_pieces(rows, tokenizer, training=True), length):
             room = -count % length
-            gap = room if answers is not None and starts and (len(tokens) > room or not ends) else 0
+            gap = room if answers is not None and len(tokens) > room else 0
             yield from ((tokenizer.pad_token_id, not index, False) for index in range(gap))
             scored = answers if answers is not None and assistant_only else repeat(True)
             yield from zip(tokens, chain([starts], repeat(False)), scored, strict=False)
@@ -43,6 +47,32 @@ def packed_examples(rows: Rows, tokenizer: Any, length: int, assistant_only: boo
             yield {"input_ids": [token for token, _, _ in batch], "position_ids": positions, "labels": labels}
 
 
+def _whole_chats(pieces: Iterable[Piece], length: int) -> Iterator[Piece]:
+    """The pieces, with each chat as one of at most `length` tokens. A chat with no answer in those is left out."""
+    skipped = Tally(f"Skipped {{count}} chat(s) whose first answer starts beyond max_length {length}")
+    shortened = Tally(f"Cut off answers of {{count}} chat(s) at max_length {length}")
+    tokens: list[int] = []
+    answers: list[bool] = []
+    for piece in pieces:
+        if piece.answers is None:
+            yield piece
+            continue
+        tokens += piece.tokens
+        answers += piece.answers
+        if not piece.ends:
+            continue
+        if not any(answers[:length]):
+            skipped.add(piece.where)
+        else:
+            if any(answers[length:]):
+                shortened.add(piece.where)
+            yield piece._replace(tokens=tokens[:length], starts=True, answers=answers[:length])
+        tokens = []
+        answers = []
+    skipped.report()
+    shortened.report()
+
+
 def masked_examples(rows: Rows, tokenizer: Any, length: int) -> Iterator[Example]:
     """Each document in rows of at most `length` tokens, with the tokenizer's marks around every row."""
     sample = tokenizer("a", return_special_tokens_mask=True)
@@ -52,9 +82,9 @@ def masked_examples(rows: Rows, tokenizer: Any, length: int) -> Iterator[Example
     if room < 1:
         raise ValueError(f"max_length {length} leaves no room for text.")
     waiting: list[int] = []
-    for tokens, _, ends, _ in token_pieces(rows, tokenizer, chats=False):
-        waiting += tokens
-        ready = len(waiting) if ends else len(waiting) // room * room
+    for piece in token_pieces(rows, tokenizer, chats=False):
+        waiting += piece.tokens
+        ready = len(waiting) if piece.ends else len(waiting) // room * room
         for start in range(0, ready, room):
             yield {"input_ids": opening + waiting[start : start + room] + closing}
         waiting = waiting[ready:]
@@ -70,7 +100,7 @@ def build_dataset(examples: Callable[..., Iterator[Example]], *arguments: Any, s
         stream = datasets.IterableDataset.from_generator(_generate, gen_kwargs=settings | {"mixed": True})
         return stream.shuffle(seed=stream_seed, buffer_size=SHUFFLE_BUFFER).repeat(None)
     try:
-        return datasets.Dataset.from_generator(_generate, gen_kwargs=settings)
+        return _cached_dataset(settings)
     except (datasets.exceptions.DatasetGenerationError, OSError) as error:
         cause = error.__cause__ or error
         if isinstance(cause, OSError) and cause.errno and not cause.filename:
@@ -102,6 +132,29 @@ class _MaskingCollator(DataCollatorForLanguageModeling):
         return batch
 
 
+def _cached_dataset(settings: dict[str, Any]) -> datasets.Dataset:
+    """The examples on disk. The warnings about what they leave out are stored with them, for a run that reuses them."""
+    warnings: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        warnings.append(record.getMessage())
+        return True
+
+    losses.addFilter(note)
+    try:
+        dataset = datasets.Dataset.from_generator(_generate, gen_kwargs=settings)
+    finally:
+        losses.removeFilter(note)
+    for file in dataset.cache_files[:1]:  # a dataset that is held in memory has none
+        stored = Path(file["filename"]).with_name("warnings.txt")
+        if warnings:
+            stored.write_text("\n".join(warnings), encoding="utf-8", errors="replace")
+        elif stored.exists():
+            for warning in stored.read_text(encoding="utf-8").splitlines():
+                losses.warning("%s", warning)
+    return dataset
+
+
 def _generate(
     examples: Callable[..., Iterator[Example]], arguments: tuple[Any, ...], mixed: bool = False
 ) -> Iterator[Example]:
@@ -112,4 +165,6 @@ def _generate(
         found = True
         yield example
     if not found:
-        raise ValueError("The data holds too little text for one example.")
+        raise ValueError(
+            "The data holds too little text for one example, or no chat whose answer starts in max_length."
+        )

@@ -3,6 +3,7 @@
 import json
 import random
 
+import datasets
 import pytest
 from tiny import tiny_tokenizer
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -61,8 +62,6 @@ def test_tagged_words_are_read_as_people_save_them(tmp_path, name):
 
 
 def test_a_data_sets_tags_keep_their_names_and_order(tmp_path):
-    import datasets
-
     table = datasets.Dataset.from_dict({"tokens": [WORDS], "ner_tags": [[CLASSES[tag] for tag in TAGS]]})
     table.cast_column("ner_tags", datasets.Sequence(datasets.ClassLabel(names=list(CLASSES)))).save_to_disk(tmp_path)
     rows = Rows(tmp_path, labelled="tags")
@@ -121,3 +120,95 @@ def test_some_window_marks_the_answer_and_no_window_marks_anything_else(tmp_path
         marked = [span for span, one in zip(spans, examples, strict=True) if one["end_positions"]]
         assert marked == [tokenizer("hh h", add_special_tokens=False).input_ids] * max(len(marked), 1)
         assert max(len(one["input_ids"]) for one in examples) <= length
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "sentence_id,words,labels\n0,Ada,B-PER\n0,left,O\n", "line 2: every row has one word"),
+        ("a.csv", "My tags\n\nSentence #;Words;Labels\n1;Ada;B-PER\n;;\n;left;O\n", "line 4: every row has one word"),
+        ("a.tsv", "tokens\ttags\nAda\tB-PER\nleft\tO\n\nBo\tB-PER\n", "line 2: every row has one word"),
+        ("a.jsonl", '{"words": "Ada", "label": 1}\n{"words": "left", "label": 0}', "line 1: every row has one word"),
+        ("a.conll", "1\tAda\tB-PER\n2\tleft\tO\n\n1\tBo\tB-PER\n", "line 1: the first column numbers"),
+        ("a.conll", "# id = 7\n0 Ada B-PER\n1-2 left O\n", "line 2: the first column numbers"),
+        ("a.conll", "s1 Ada B-PER\ns1 left O\n\ns2 Bo B-PER\n", "line 1: the first column .* names their sentence"),
+        ("a.conll", "#\tnews\nAda\tB-PER\n", "line 1: .* may be a comment"),
+        ("a.conll", "Bo\tO\n\n#id\t7\n\nAda\tB-PER\n", "line 3: .* may be a comment"),
+        ("a.conll", "# sent_id\t1\nAda\tNN\t1\n", "line 1: .* may be a comment"),
+        ("a.conll", "Word\tTag\nAda\tB-PER\n", "line 1: a header"),
+        ("a.conll", "Tags of March\n\nAda NN\n", "line 3: .* same columns as on line 1"),
+        ("a.conll", "March tags\n\nAda\tNN\n", "line 1: 'March tags' may be a title"),
+        ("a.conll", "March tags\n\nAda B-PER\n", "line 1: 'March tags' may be a title"),
+        ("a.conll", "B-PER\tAda\nO\tleft\n", "line 1: the first column holds tags"),
+        ("a.conll", '"Ada"\t"B-PER"\n', "line 1: the cells are in quotes"),
+    ],
+)
+def test_a_file_whose_words_or_sentences_would_be_guessed_is_refused(tmp_path, name, text, message):
+    with pytest.raises(ValueError, match=message):
+        list(rows_of(tmp_path, name, text, "tags"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "sentences"),
+    [
+        ("a.conll", "#\tO\n1\tO\n\n#oslo\tB-LOC\n", ["# 1", "#oslo"]),
+        ("a.conll", "1 CD O\n2 CD O\n\nAda NN B-PER\nleft VB O\n", ["1 2", "Ada left"]),
+        ("a.csv", "words,labels\nHi,O\nAda left,B-PER O\nBo,B-PER\n", ["Hi", "Ada left", "Bo"]),
+    ],
+)
+def test_hashes_numbers_and_lone_words_can_be_sentences(tmp_path, name, text, sentences):
+    assert [row["text"] for row in rows_of(tmp_path, name, text, "tags")] == sentences
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", json.dumps(ASKED | {"answer": "18", "answer_start": 26})),
+        ("a.jsonl", json.dumps(ASKED | {"answers": ["18"], "answer_start": [26]})),
+        ("a.jsonl", json.dumps(ASKED | {"answers": {"Text": ["18"], "Answer_Start": [26]}})),
+        ("a.csv", f"Question;Context;Answer;Answer Start\nWhen?;{CONTEXT};18;26,0\n"),
+    ],
+)
+def test_an_answers_offset_is_used_wherever_it_is_given(tmp_path, caplog, name, text):
+    assert [row["label"] for row in rows_of(tmp_path, name, text, "answers")] == [[(26, "18")]]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("offset", [float("inf"), 1e300, 2.5, "soon", True])
+def test_an_offset_that_is_no_whole_number_is_refused_with_its_line(tmp_path, offset):
+    for cells in ({"answer": "18", "answer_start": offset}, {"answers": {"text": ["18"], "answer_start": [offset]}}):
+        with pytest.raises(ValueError, match=r"line 1: answer_start .* whole number"):
+            rows_of(tmp_path, "a.jsonl", json.dumps(ASKED | cells), "answers")
+
+
+@pytest.mark.parametrize(
+    ("cells", "warning"),
+    [
+        ({"question": "When? " * 20, "answer": "feet"}, "Cut 1 long question(s) to fit max_length 32;"),
+        ({"answer": CONTEXT}, "holds the whole answer of 1 question(s);"),
+        ({"answer": "18"}, "nearest of several places in 1 row(s) with no right answer_start;"),
+    ],
+)
+def test_what_a_question_loses_is_counted(tmp_path, caplog, cells, warning):
+    list(question_examples(rows_of(tmp_path, "a.jsonl", json.dumps(ASKED | cells), "answers"), tiny_tokenizer(), 32))
+    assert warning in caplog.text
+
+
+def test_a_tag_whose_word_has_no_token_is_counted(tmp_path, caplog):
+    rows = rows_of(tmp_path, "a.jsonl", json.dumps({"tokens": ["Ada", " "], "tags": ["B-PER", "O"]}), "tags")
+    list(tagged_examples(rows, word_pieces(), 16, CLASSES))
+    assert "no token of its own in 1 row(s);" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("labelled", "record"),
+    [
+        ("answers", ASKED | {"answers": {"text": ["18"], "answer_start": [15]}}),
+        ("answers", ASKED | {"answers": ["18", "89"]}),
+        ("tags", {"tokens": ["a"] * 1001, "tags": ["O"] * 1001}),
+    ],
+)
+def test_lists_that_to_csv_has_spoilt_are_refused_with_the_cause(tmp_path, labelled, record):
+    datasets.Dataset.from_list([record]).to_csv(tmp_path / "a.csv")
+    with pytest.raises(ValueError, match=r"line 2: .*NumPy.*to_csv.*JSONL"):
+        Rows(tmp_path / "a.csv", labelled=labelled)
