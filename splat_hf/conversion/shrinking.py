@@ -28,10 +28,10 @@ CEILINGS = {
 def shrunken_host(config: PreTrainedConfig) -> tuple[Any, dict[str, Tensor]]:
     """The trunk, in fp32 with eager attention, and a batch of two inputs. Raises whatever keeps it from running."""
     try:
-        return _running(type(config).from_dict(_shrunken(config.to_dict())))
+        return random_host(type(config).from_dict(_shrunken(config.to_dict())))
     except Exception as error:  # a size that the patterns miss may no longer fit the others
         try:
-            return _running(type(config).from_dict(config.to_dict()))
+            return random_host(type(config).from_dict(config.to_dict()))
         except MemoryError:
             raise error from None
 
@@ -52,11 +52,12 @@ def _shrunken(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | sizes | parts
 
 
-def _running(config: PreTrainedConfig) -> tuple[Any, dict[str, Tensor]]:
+def random_host(config: PreTrainedConfig, auto: Any = AutoModel) -> tuple[Any, dict[str, Tensor]]:
+    """The model that `auto` builds from a small `config`, with random weights, and a batch that it takes."""
     from accelerate import init_empty_weights  # `import splat_hf` does not need it
 
     with init_empty_weights(include_buffers=False):
-        host = AutoModel.from_config(config, **PLAIN).eval()
+        host = auto.from_config(config, **PLAIN).eval()
     if sum(weight.numel() for weight in host.parameters()) > MOST_WEIGHTS:
         raise MemoryError("it could not be made small")
     for module in host.modules():

@@ -1,7 +1,8 @@
 """Decide, before any weight is read, whether a host can be converted rightly, and what in it is to be converted.
 
-A family that the table does not list is run as a shrunken copy, twice. The first run watches what its layers hand to
-the attention function. The second converts it, and requires each attention's output to be the teacher's.
+A family that the table does not list is run as a shrunken copy. The first run watches what its layers hand to the
+attention function. The second converts it, and requires each attention's output to be the teacher's. If the family has
+a head that generates, a third requires the same throughout `generate`.
 """
 
 import copy
@@ -9,7 +10,8 @@ import functools
 import inspect
 import itertools
 import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -22,10 +24,13 @@ from transformers import (
     Cache,
     DynamicCache,
     EncoderDecoderCache,
+    GenerationMixin,
     PreTrainedConfig,
+    PreTrainedModel,
 )
 
 from ..configuration.attached import convertible_layers, host_reach
+from ..configuration.config import AUTO_CLASSES
 from ..configuration.stacks import Stack, stacks_of
 from ..modeling.cache import carried_cache
 from ..modeling.hosts.families import FAMILIES, position_limit
@@ -34,14 +39,16 @@ from ..modeling.hosts.mask import LazyMask
 from ..modeling.hosts.model import head_width
 from ..modeling.hosts.sites import Site, attention_modules, find_sites, recorded_attention
 from ..ops.rotary import turn
-from .attach import attach
-from .shrinking import shrunken_host
+from .attach import attach, auto_class, check_head
+from .shrinking import random_host, shrunken_host
 from .teacher import as_teacher, splat_sites
 
 TOLERANCE = 1e-3
+NEW_TOKENS = 3
 WATCHING = "splat_survey"
 NOT_ON_INTERFACE = "its layers do not each have one attention on Transformers' attention interface"
 OWN_MASK = "it edits the attention mask itself, or does not hand it to an attention function"
+OWN_GENERATION = "a converted copy of it does not generate as its teacher does"
 
 
 class Unfit(Exception):
@@ -62,10 +69,27 @@ def check_host(config: PreTrainedConfig) -> None:
     if (getattr(text, "use_bidirectional_attention", False) and text is config) or not getattr(text, "is_causal", True):
         raise _refusal(family, "it is a decoder that was made bidirectional")
     survey(config)
+    if _generates_without_decoder(config):
+        raise _refusal(family, "its head generates, but its attention reads in both directions (is_decoder=False)")
     if not convertible_layers(config):
         if "hybrid" in (getattr(text, "layer_types", None) or ()):
             raise _refusal(family, "its attention shares each layer's cache with a recurrent state")
         raise ValueError(f"This {family} model has no full-attention layer, so it is linear already.")
+
+
+def _generates_without_decoder(config: PreTrainedConfig) -> bool:
+    """Whether a causal language model's head sits on an encoder. With no head named, it is the family's only one."""
+    if any(stack.causal for stack in stacks_of(config)):
+        return False
+    if config.architectures:
+        return auto_class(config, config.architectures[0]) is transformers.AutoModelForCausalLM
+    return _head_classes(config) == [transformers.AutoModelForCausalLM]
+
+
+def _head_classes(config: PreTrainedConfig) -> list[Any]:
+    """The Auto classes that give this family a head."""
+    autos = [getattr(transformers, name) for name in AUTO_CLASSES if name != "AutoModel"]
+    return [auto for auto in autos if type(config) in auto._model_mapping]
 
 
 def _refusal(family: str, reason: str) -> ValueError:
@@ -108,8 +132,11 @@ def _findings(kind: Any, fields: str) -> list[dict[str, Any]]:
             with suppress(Exception):  # it gets another chance, as an irregular host
                 if regular is not None:
                     _check_outputs(regular, inputs)
+                    _check_generation(regular.config.backbone_config)
                     return []
             _check_outputs(host, inputs)
+        with _blaming(OWN_GENERATION):
+            _check_generation(host.config.backbone_config)
     return [_as_fields(stack._replace(**_heads(config, stack))) for stack in stacks]
 
 
@@ -334,11 +361,9 @@ def _check_outputs(host: Any, inputs: dict[str, Tensor]) -> None:
     run("a small copy of it gives outputs that are not finite")
     run("it gives other outputs each time, as a model does that hides or shuffles its tokens at random")
     window = max(x.shape[1] for x in expected.values())
-    attach(host, window=window, sinks=0, slots=0, num_anchors=1, transformers_version=None)
+    _attach_window(host, window)
     with as_teacher(host):
         run("its attention is not a plain softmax over dot products")
-    for module in splat_sites(host).values():  # a layer would hand an input that fits it to the teacher
-        module.splat.register_forward_pre_hook(lambda _, args: (*args[:3], args[3]._replace(teacher=None)))
     run("its attention does not equal the splat layer's window")
     if any(module.splat_site.stack.causal for module in attention_modules(host)) and _caching(host, True):
         name = "decoder_input_ids" if host.config.is_encoder_decoder else "input_ids"
@@ -346,3 +371,55 @@ def _check_outputs(host: Any, inputs: dict[str, Tensor]) -> None:
         failure, ids = "it keeps a cache of its own kind", inputs[name]
         prefix = run(failure, slice(-1), use_cache=True, **{name: ids[:, :-1]}, **shorter)
         run(failure, slice(-1, None), use_cache=True, **{name: ids[:, -1:]}, **carried_cache(prefix))
+
+
+def _attach_window(host: PreTrainedModel, window: int) -> None:
+    """Convert `host` itself to a plain window, which its splat layers compute themselves."""
+    attach(host, window=window, sinks=0, slots=0, num_anchors=1, transformers_version=None)
+    for module in splat_sites(host).values():  # a layer would hand an input that fits it to the teacher
+        module.splat.register_forward_pre_hook(lambda _, args: (*args[:3], args[3]._replace(teacher=None)))
+
+
+def _check_generation(config: PreTrainedConfig) -> None:
+    """Compare each attention's output throughout `generate`, which prepares a cache and inputs of its own.
+
+    `config` is that of the shrunken trunk that has passed the other checks.
+    """
+    expected: dict[nn.Module, list[Tensor]] = defaultdict(list)
+    try:
+        host, inputs = _generating_host(config)
+        attentions = [host.get_submodule(site.name) for site in find_sites(host, stacks_of(host.config))]
+        _generate(host, inputs, attentions, lambda module, args, output: expected[module].append(output[0]))
+    except Exception:  # the teacher does not generate either, so there is nothing to compare
+        return
+
+    def compare(module: nn.Module, args: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        want = expected[module].pop(0)
+        if output[0].shape != want.shape or not _agree(output[0][:, -1], want[:, -1]):  # the last token is no pad
+            raise Unfit(OWN_GENERATION)
+        return want, *output[1:]  # so that both choose the same tokens
+
+    longest = max(output.shape[1] for outputs in expected.values() for output in outputs)
+    _attach_window(host, longest + NEW_TOKENS)
+    _generate(host, inputs, attentions, compare)
+
+
+def _generating_host(config: PreTrainedConfig) -> tuple[Any, dict[str, Tensor]]:
+    """A copy with the family's generating head, and an input for it. Raises if there is none."""
+    if not stacks_of(config)[0].causal:
+        raise LookupError("it has no decoder")
+    auto = next(auto for auto in _head_classes(config) if auto._model_mapping[type(config)].can_generate())
+    host, inputs = random_host(type(config).from_dict(config.to_dict()), auto)
+    check_head(host)
+    return host, inputs
+
+
+def _generate(host: PreTrainedModel, inputs: dict[str, Tensor], watched: list[nn.Module], hook: Callable) -> None:
+    """Generate a few tokens greedily, with `hook` after each of the `watched` modules."""
+    settings = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
+    settings["decoder_start_token_id"] = 0  # a checkpoint may state it only in its generation config
+    with ExitStack() as hooks:
+        for module in watched:
+            hooks.enter_context(module.register_forward_hook(hook))
+        # Whisper's own `generate` ends in this one, and needs settings that only a real checkpoint has.
+        GenerationMixin.generate(host, **inputs, **settings)
