@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from accelerate.hooks import remove_hook_from_module
 from torch import nn
 from transformers.pytorch_utils import Conv1D
+
+HALF_PRECISION = (torch.float16, torch.bfloat16)
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -31,6 +35,21 @@ def lora_config(model: nn.Module, targets: Sequence[str] | None = None, **settin
     return LoraConfig(target_modules=list(targets or linear), fan_in_fan_out=transposed, **settings)
 
 
-def merged(adapted: Any) -> Any:
-    """The model with its LoRA merged in, in fp32: half precision would round most of the update away."""
-    return adapted.float().merge_and_unload()
+def merged(adapted: nn.Module) -> nn.Module:
+    """The model with its LoRA merged in, in fp32: half precision would round most of the update away.
+
+    A model in half precision ends on the CPU, since its devices may have no room for twice its size. It is moved and
+    widened a weight at a time, and merged a layer at a time.
+    """
+    if any(weight.dtype in HALF_PRECISION for weight in adapted.parameters()):
+        _forget_device_map(adapted)
+        adapted.to("cpu", torch.float32)
+    return adapted.merge_and_unload()  # type: ignore[operator]
+
+
+def _forget_device_map(model: nn.Module) -> None:
+    """Its hooks would go on sending each layer's inputs to the device that the layer has left."""
+    for module in model.modules():
+        if "_hf_hook" in vars(module):  # peft's wrappers only forward the attribute
+            remove_hook_from_module(module)
+        vars(module).pop("hf_device_map", None)

@@ -180,7 +180,7 @@ def _publish(
     folder = Path(trainer.args.output_dir)
     if recipe.tune == "lora":
         model.save_pretrained(folder / "adapter")
-        model = merged(model.cpu())  # the device may have no room for it in fp32
+        model = merged(model)
     model.config.use_cache = True  # Trainer turns it off
     history = [entry for entry in trainer.state.log_history if "health/effective_rank" in entry]
     measured = results | {key: value for key, value in history[-1].items() if key.startswith("health/")}
