@@ -3,26 +3,24 @@
 import itertools
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
-from tqdm.auto import tqdm
-from transformers import Cache, PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..configuration.stacks import is_decoder, stack_config
-from ..data.chats import turn_marks
+from ..configuration.stacks import is_decoder
 from ..data.rows import Rows, is_running
 from ..data.sampling import Passage, Passages, in_turns, text_of
 from ..data.tokens import batched, cut, interleave, opening_tokens, token_pieces
-from ..modeling.cache import carried_cache
 from ..modeling.hosts.families import position_limit
 from .inputs import HELD_OUT_SEQUENCES, LEAST_SEQUENCES, SHUFFLED, Batch, Calibration
 from .media_calibration import media_calibration
 from .planting import Planter
 from .recipe import Recipe
-from .teacher import as_teacher, input_device
+from .sampling import sample_rows
+from .workspace import Workspace
 
 Item = TypeVar("Item")
 
@@ -32,9 +30,7 @@ PASSAGE, DRAW = 32, 8
 MOST_DRAWN = LEAST_STREAMED = 2**24
 LEAST_PASSAGES = 32
 QUERY_WORDS = 12
-TURN_TOKENS = (96, 384)  # the most that a sampled user and assistant say at once
 MOST_SAMPLES = 1024  # sequences; a greater budget reads them again
-SAMPLING_CACHE = 2**30  # elements of keys and values
 
 
 def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrainedConfig, recipe: Recipe) -> Calibration:
@@ -61,52 +57,15 @@ def open_calibration(sources: Sequence[str], preprocessor: Any, host: PreTrained
         return open_calibration(sources, preprocessor, host, replace(recipe, length=shorter))
 
 
-def sample_calibration(model: Any, tokenizer: Any, recipe: Recipe) -> Calibration:
-    """Let a converted decoder's teacher write its own text or, if it has a chat template, both sides of chats."""
+def sample_calibration(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, workspace: Workspace | None = None
+) -> Calibration:
+    """Calibrate a converted decoder on its teacher's own text, which `workspace` keeps for a resume."""
     host = model.config.backbone_config
-    length, sizes = recipe.sequence_length(host), stack_config(host)
+    length = recipe.sequence_length(host)
     assert length is not None
     count = min(max(recipe.budget(host) // length + HELD_OUT_SEQUENCES, LEAST_SEQUENCES), MOST_SAMPLES)
-    at_once = min(max(SAMPLING_CACHE // (2 * sizes.num_hidden_layers * sizes.hidden_size * length), 1), 32)
-    start = next(i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id, 0) if i is not None)
-    special = {*tokenizer.all_special_ids, *(i for i, token in tokenizer.added_tokens_decoder.items() if token.special)}
-    marks = turn_marks(tokenizer)
-    if marks and len(marks[0]) > length // 2:  # a long system turn would leave no room for a chat
-        marks = None
-
-    def speaker() -> Generator[int, int, None]:
-        """Is sent each sampled token, and gives the token to use: the template's own wherever a turn ends."""
-        head, *joints = marks or [[start]]
-        for token in head:
-            sampled = yield token
-        for joint, most in itertools.cycle(zip(joints, TURN_TOKENS, strict=False)):
-            said = 0
-            while said < most and not (said and sampled in special):
-                sampled, said = (yield sampled), said + 1
-            for token in joint:
-                sampled = yield token
-        while True:
-            sampled = yield sampled
-
-    device, rows = input_device(model), []
-    generator = torch.Generator(device).manual_seed(recipe.seed)
-    with as_teacher(model), tqdm(total=count * length, desc="Sampling text", unit="token") as progress:
-        for speakers in batched((speaker() for _ in range(count)), at_once):
-            samples = [list(map(next, speakers))]
-            cache: dict[str, Cache] = {}
-            for _ in range(length):
-                output = model(input_ids=torch.tensor(samples[-1], device=device)[:, None], use_cache=True, **cache)
-                cache = carried_cache(output)
-                logits = output.logits[:, -1].to(device, torch.float32)
-                logits[:, [] if marks else list(special)] = -torch.inf  # one long document, not many short ones
-                best = logits.topk(min(200, logits.shape[-1]))
-                chosen = best.indices.gather(1, best.values.softmax(-1).multinomial(1, generator=generator))
-                samples.append([one.send(token) for one, token in zip(speakers, chosen[:, 0].tolist(), strict=True)])
-                progress.update(len(speakers))
-            rows += [
-                list(row if marks else (*opening_tokens(tokenizer), *row[1:]))[:length]
-                for row in zip(*samples, strict=True)
-            ]
+    rows = sample_rows(model, tokenizer, count, length, recipe.seed, workspace)
     held_out, rest = rows[:HELD_OUT_SEQUENCES], rows[HELD_OUT_SEQUENCES:]
     return _decoder_calibration(held_out, lambda generator: in_turns([rest], generator), tokenizer)
 

@@ -70,7 +70,7 @@ def convert_checkpoint(
             report = Report()
             model = train_conversion(
                 host,
-                lambda attached: calibration or sample_calibration(attached, preprocessor, recipe),
+                lambda attached: calibration or sample_calibration(attached, preprocessor, recipe, workspace),
                 recipe,
                 workspace,
                 report.before_distillation if state.is_main_process else None,

@@ -29,6 +29,7 @@ class Workspace:
         self.output, self.folder = output, output / FOLDER
         self.settings = json.loads(json.dumps(settings))
         self.layers, self.staging = self.folder / "layers.safetensors", self.folder / "staging"
+        self.samples = self.folder / "samples.json"
 
     @contextmanager
     def claimed(self) -> Iterator[Any]:
@@ -45,7 +46,7 @@ class Workspace:
         with lock:
             check_output(self.output)  # another may have finished meanwhile
             report = _staged_report(self.output)
-            if report is not None or self.layers.exists():
+            if report is not None or self.layers.exists() or self.samples.exists():
                 self._check_settings()
             self._record(report)
             yield report
@@ -80,6 +81,16 @@ class Workspace:
         draft = self.layers.with_suffix(".draft")
         save_file(tensors, draft, {"progress": json.dumps([stages, options])})
         draft.replace(self.layers)
+
+    def restore_samples(self) -> list[list[int]]:
+        """The rows of tokens that the teacher has sampled so far."""
+        return json.loads(self.samples.read_bytes()) if self.samples.exists() else []
+
+    def save_samples(self, rows: list[list[int]]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        draft = self.samples.with_suffix(".draft")
+        draft.write_text(json.dumps(rows), encoding="utf-8")
+        draft.replace(self.samples)
 
     def publish(self, report: Any) -> None:
         """Move the staged checkpoint, or what is left of it, into place. config.json goes last."""

@@ -8,10 +8,12 @@ import pytest
 import torch
 from tiny import tiny_converted, tiny_host, tiny_tokenizer
 from transformers import AutoModel
+from workflow import python
 
 from splat_hf import convert
-from splat_hf.conversion import calibration, distillation
+from splat_hf.conversion import calibration, distillation, sampling
 from splat_hf.conversion.recipe import Recipe
+from splat_hf.modeling.cache import carried_cache
 
 RECIPE = Recipe(window=4, length=64, tokens=2048)
 TEMPLATE = "{% for turn in messages %}[{{ turn.role }}]{{ turn.content }}<eos>{% endfor %}"
@@ -58,12 +60,43 @@ def test_chats_are_read_through_the_template(tmp_path):
 
 
 def test_without_data_a_chat_model_writes_both_sides(monkeypatch):
-    monkeypatch.setattr(calibration, "TURN_TOKENS", (5, 9))
+    monkeypatch.setattr(sampling, "TURN_TOKENS", (5, 9))
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = TEMPLATE
     for batch in calibration.sample_calibration(tiny_converted(), tokenizer, Recipe(4, length=64, tokens=64)).held_out:
         roles = re.findall(r"(?:^|<eos>)\[(user|assistant)]", tokenizer.decode(batch["input_ids"][0]))
         assert roles[:4] == ["user", "assistant"] * 2
+
+
+def sampled_batches(model, rows):
+    """The rows in each batch that the teacher starts, and the held-out text."""
+    sizes = []
+
+    def note(module, args, kwargs):
+        if not carried_cache(kwargs):
+            sizes.append(len(kwargs["input_ids"]))
+
+    with model.register_forward_pre_hook(note, with_kwargs=True):
+        recipe = Recipe(4, length=16, tokens=16 * (rows - 4))
+        held_out = calibration.sample_calibration(model, tiny_tokenizer(), recipe).held_out
+    return sizes[1:], [batch["input_ids"].tolist() for batch in held_out]  # the first call measures a token
+
+
+def test_sampling_batches_grow_with_grouped_heads_and_room_and_leave_the_text_as_it_is(monkeypatch):
+    grouped, plain = (convert(tiny_host(num_key_value_heads=heads, num_hidden_layers=8)) for heads in (1, 4))
+    whole, text = sampled_batches(grouped, 40)
+    assert whole == [40]
+    plain_row = 16 * (8 + 1) * 2 * 32 * 4  # tokens, layers and a working copy, keys and values, width, bytes
+    monkeypatch.setattr(sampling, "MOST_CPU_BYTES", 4 * plain_row)
+    assert sampled_batches(plain, 12)[0] == [4, 4, 4]
+    assert sampled_batches(grouped, 40) == ([12, 12, 12, 4], text)
+
+
+def test_sampling_fits_the_fullest_gpu(monkeypatch):
+    first, second = torch.device("cuda:0"), torch.device("cuda:1")
+    monkeypatch.setattr(sampling, "_token_bytes", lambda model: {first: 2**17, second: 2**17})
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", {first: (2**36, 2**37), second: (2**34, 2**37)}.get)
+    assert sampling.rows_that_fit(None, 2048) == 32
 
 
 def test_a_lora_distilled_into_bfloat16_weights_is_kept_whole(files, monkeypatch):
@@ -94,3 +127,25 @@ def test_distillation_resumes_past_a_half_written_state_from_any_random_state(fi
     torch.testing.assert_close(distilled("b", 2), whole, atol=0, rtol=0)
     (tmp_path / "b" / "checkpoint-3" / "trainer_state.json").write_text('{"best_')
     torch.testing.assert_close(distilled("b", 3), whole, atol=0, rtol=0)
+
+
+TWO_PROCESSES = """
+import sys
+from accelerate import PartialState
+from tiny import tiny_converted, tiny_tokenizer
+from splat_hf.conversion import sampling
+
+state = PartialState(cpu=True)
+sampling.MOST_ROWS = 2 + state.process_index
+rows = sampling.sample_rows(tiny_converted(), tiny_tokenizer(), 5, 8, 0)
+with open(f"{sys.argv[1]}/{state.process_index}.txt", "w") as file:
+    file.write(str(rows))
+"""
+
+
+def test_two_processes_share_the_sampling_and_both_get_the_rows_of_one(tmp_path):
+    (tmp_path / "sample.py").write_text(TWO_PROCESSES)
+    launch = ["accelerate.commands.launch", "--multi_gpu", "--num_processes", "2", "--main_process_port", "29641"]
+    python("-m", *launch, tmp_path / "sample.py", tmp_path)
+    alone = sampling.sample_rows(tiny_converted(), tiny_tokenizer(), 5, 8, 0)
+    assert [(tmp_path / f"{rank}.txt").read_text() for rank in range(2)] == [str(alone)] * 2

@@ -12,7 +12,7 @@ import pytest
 from tiny import tiny_host, tiny_tokenizer
 
 from splat_hf.cli import main
-from splat_hf.conversion import checkpoint, source
+from splat_hf.conversion import checkpoint, sampling, source
 from splat_hf.conversion.recipe import Recipe
 from splat_hf.conversion.workspace import Workspace
 
@@ -39,7 +39,11 @@ def convert(monkeypatch):
     report = SimpleNamespace(before_distillation=None, finish=lambda model: {"rows": 1})
     monkeypatch.setattr(checkpoint, "Report", lambda: report)
     monkeypatch.setattr(checkpoint, "save_report", save_report)
-    return lambda: checkpoint.convert_checkpoint("host", Path("out"), ["data"], Recipe(**OPTIONS), None, None, None)
+
+    def run(data=("data",), **options):
+        return checkpoint.convert_checkpoint("host", Path("out"), data, Recipe(**OPTIONS | options), None, None, None)
+
+    return run
 
 
 def contents(folder="out"):
@@ -132,6 +136,30 @@ def test_resuming_on_changed_inputs_is_refused_by_name(convert, monkeypatch, has
         convert()
     Path("data/b.txt").unlink()
     assert convert()
+
+
+def test_sampled_text_is_kept_for_a_resume(convert, monkeypatch):
+    monkeypatch.setattr(sampling, "MOST_ROWS", 4)
+    convert(data=[])
+    whole = contents()
+    shutil.rmtree("out")
+    sample_batch, sizes = sampling._sample_batch, []
+
+    def killed_in_second_batch(model, tokenizer, generators, *rest):
+        sizes.append(len(generators))
+        if len(sizes) == 2:
+            raise KeyboardInterrupt
+        return sample_batch(model, tokenizer, generators, *rest)
+
+    monkeypatch.setattr(sampling, "_sample_batch", killed_in_second_batch)
+    with pytest.raises(KeyboardInterrupt):
+        convert(data=[])
+    with pytest.raises(ValueError, match="another seed"):
+        convert(data=[], seed=1)
+    interrupt(lambda: convert(data=[]), checkpoint, "save_report")
+    convert(data=[])
+    assert sizes == [4, 4, 4, 2]  # ten rows, and the batch that was killed
+    assert contents() == whole
 
 
 def test_a_run_that_saved_nothing_binds_no_later_one(convert):
