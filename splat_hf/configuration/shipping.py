@@ -1,11 +1,13 @@
-"""Puts a checkpoint's code in its folder, and replaces only files that were generated and not edited since."""
+"""Puts a checkpoint's code in its folder or repository, and replaces only generated files that nobody has edited."""
 
 import hashlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.utils.hub import hf_api
 
 ENTRY = "splat_modeling_public"
 
@@ -39,6 +41,36 @@ def write_code(files: dict[str, str], folder: str | os.PathLike[str]) -> None:
             file.unlink()
 
 
+class Repository:
+    """What a repository on the Hub holds before an upload. `client` is an `HfApi`."""
+
+    def __init__(self, client: Any, repo_id: str, revision: str | None = None, token: str | bool | None = None) -> None:
+        if revision and not client.revision_exists(repo_id, revision, token=token):
+            revision = None  # the branch will start from the main one
+        self.client = client
+        self.repo_id = repo_id
+        self.revision = revision
+        self.token = token
+        self.names: list[str] = client.list_repo_files(repo_id, revision=revision, token=token)
+
+    def download(self, name: str) -> Path:
+        return Path(self.client.hf_hub_download(self.repo_id, name, revision=self.revision, token=self.token))
+
+    def read(self, name: str) -> bytes:
+        """The bytes of a file, or none if it is not there."""
+        return self.download(name).read_bytes() if name in self.names else b""
+
+    def refuse_to_replace_edits(self, files: Mapping[str, Path | bytes]) -> None:
+        """Raise if uploading `files` would replace code that was edited in the repository."""
+        for name, content in files.items():
+            if name not in self.names or not Path(name).match("splat_*.py"):
+                continue
+            theirs = read_code(self.download(name))
+            ours = content.decode() if isinstance(content, bytes) else read_code(content)
+            if theirs != ours and not is_untouched(theirs):
+                raise ValueError(f"Pushing would overwrite the changes in {self.repo_id}'s {name}. Move that file.")
+
+
 class ShipsCode:
     """Goes first among the bases of the config and the models. The installed package replaces the first two methods."""
 
@@ -48,7 +80,7 @@ class ShipsCode:
         entry = Path(__file__).with_name(f"{ENTRY}.py")
         return {Path(file).name: read_code(file) for file in (entry, *get_relative_import_files(entry))}
 
-    def prepare_upload(self, folder: Path, repo_id: str, **options: Any) -> list[str]:
+    def prepare_upload(self, folder: Path, repository: Repository) -> list[str]:
         """Add to a saved `folder` what its repository needs besides, and return those files' names."""
         return []
 
@@ -58,7 +90,9 @@ class ShipsCode:
 
     def _upload_modified_files(self, folder: Any, repo_id: str, files_timestamps: Any, **options: Any) -> Any:
         # `push_to_hub` and `save_pretrained(push_to_hub=True)` end here. A file with no timestamp counts as modified.
-        added = self.prepare_upload(Path(folder), repo_id, **options)
+        repository = Repository(hf_api(), repo_id, options.get("revision"), options.get("token"))
+        repository.refuse_to_replace_edits({file.name: file for file in Path(folder).glob("*.py")})
+        added = self.prepare_upload(Path(folder), repository)
         added += self.code_files(getattr(self, "config", self).splat_kind)  # type: ignore[union-attr]
         known = {name: time for name, time in files_timestamps.items() if name not in added}
         return super()._upload_modified_files(folder, repo_id, known, **options)  # type: ignore[misc]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ..modeling.saving import ignore_private_files
+from ..modeling.privacy import ignore_private_files, is_local
 
 UPLOADED_ID = "REPO_ID_OR_FOLDER"
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -38,11 +38,6 @@ def public(value: Any) -> Any:
         text = TOKEN.sub("<token>", os.fspath(value))
         return (PureWindowsPath(text).name or ".") if not isinstance(value, str) or is_local(text) else text
     return value
-
-
-def is_local(name: str) -> bool:
-    """Whether `name` is a path on this machine rather than a name on the Hub."""
-    return os.path.exists(name) or bool(re.match(r"~?[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]", name))
 
 
 def keep_private(folder: str | os.PathLike) -> None:

@@ -1,16 +1,18 @@
-"""What the package adds to `push_to_hub`: a card and a tokenizer that fit the weights, and care for edited code."""
+"""What the package adds to `push_to_hub`: a card and a tokenizer that fit the weights."""
 
 import filecmp
 import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, ModelCard
+from huggingface_hub import HfApi, ModelCard
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 from transformers.utils import cached_file, logging
 
-from ..configuration.shipping import is_untouched, read_code
-from ..modeling.saving import MEASURED, fingerprint
+from ..configuration.shipping import Repository
+from ..modeling.privacy import Files
+from ..modeling.saving import fingerprint
+from ..modeling.uploads import MEASURED, GuardedUploads, additions
 from .card import TAG, fit_card, lineage, read_card, render_card
 from .hub import keep_private
 
@@ -19,17 +21,12 @@ logger = logging.get_logger(__name__)
 _OPTIONAL = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 
 
-def prepare_upload(
-    saved: Any, folder: Path, repo_id: str, token: Any = None, revision: str | None = None, **options: Any
-) -> list[str]:
+def prepare_upload(saved: Any, folder: Path, repository: Repository) -> list[str]:
     """Complete the `folder` that a model or a config has just been saved in. Returns the names of the files added."""
-    api = HfApi(token=token)
-    if revision and not api.revision_exists(repo_id, revision):
-        revision = None  # the branch will start from the main one
-    remote = _remote_files(api, folder, repo_id, revision)
     if not isinstance(saved, PreTrainedModel) or not (folder / "config.json").is_file():  # a config, or an adapter
         return []
 
+    repo_id, token, remote = repository.repo_id, repository.token, repository.names
     source, added = saved.name_or_path or getattr(saved, "converted_from", ""), []
     try:
         if source and saved.main_input_name == "pixel_values":
@@ -39,7 +36,7 @@ def prepare_upload(
                 else [_copy(source, "preprocessor_config.json", folder, token)]
             )
         elif source:
-            there = {"revision": revision, "token": token, "trust_remote_code": False}
+            there = {"revision": repository.revision, "token": token, "trust_remote_code": False}
             added = _save_tokenizer(saved, source, folder, repo_id, remote, there)
     except (OSError, ValueError) as error:
         logger.warning(f"No tokenizer or image processor was uploaded, so call push_to_hub on yours. {error}")
@@ -62,24 +59,15 @@ def prepare_upload(
 
 def upload_checkpoint(api: HfApi, folder: Path, names: list[str], repo_id: str, revision: str | None = None) -> None:
     """Upload these files and subfolders of a finished checkpoint, with its card fitted to the repository's."""
-    there = "README.md" in _remote_files(api, folder, repo_id, revision)
-    existing = ModelCard.load(str(api.hf_hub_download(repo_id, "README.md", revision=revision))) if there else None
-    card = fit_card(ModelCard.load(folder / "README.md"), existing or ModelCard("---\n{}\n---\n"), repo_id)
-    files = [file for name in names for file in (folder / name, *(folder / name).rglob("*")) if file.is_file()]
-    contents = {file.relative_to(folder).as_posix(): file for file in files} | {"README.md": str(card).encode()}
-    operations = [CommitOperationAdd(name, content) for name, content in contents.items()]
+    repository = Repository(api, repo_id, revision)
+    paths = [path for name in names for path in (folder / name, *(folder / name).rglob("*"))]
+    files: Files = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
+    repository.refuse_to_replace_edits(files)
+    existing = repository.read("README.md").decode("utf-8-sig") or "---\n{}\n---\n"
+    card = fit_card(ModelCard.load(folder / "README.md"), ModelCard(existing), repo_id)
+    files["README.md"] = str(card).encode()
+    operations = additions(files, repository)
     api.create_commit(repo_id, operations, commit_message="Upload the trained model", revision=revision)
-
-
-def _remote_files(api: HfApi, folder: Path, repo_id: str, revision: str | None) -> list[str]:
-    """The names in a repository. Refuses one whose edited code `folder` would replace."""
-    remote = api.list_repo_files(repo_id, revision=revision)
-    for file in folder.glob("splat_*.py"):
-        if file.name in remote:
-            text = read_code(str(api.hf_hub_download(repo_id, file.name, revision=revision)))
-            if text != read_code(file) and not is_untouched(text):
-                raise ValueError(f"Pushing would overwrite the changes in {repo_id}'s {file.name}. Move that file.")
-    return remote
 
 
 def _copy(source: str, name: str, folder: Path, token: Any) -> str:
@@ -123,3 +111,12 @@ def _describes(card: ModelCard, model: Any, source: str, folder: Path) -> bool:
     return (
         type(model.config).from_pretrained(source, local_files_only=True).to_diff_dict() == model.config.to_diff_dict()
     )
+
+
+def _is_replaceable(card: ModelCard) -> bool:
+    """Whether a push would put a new card in this one's place."""
+    new = ModelCard("---\n{}\n---\nA new card.")
+    return fit_card(new, card, "").text == new.text
+
+
+GuardedUploads.is_replaceable = staticmethod(_is_replaceable)  # type: ignore[method-assign]

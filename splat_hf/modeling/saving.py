@@ -4,8 +4,6 @@ import copy
 import hashlib
 import json
 import os
-import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +13,8 @@ from transformers.core_model_loading import WeightRenaming
 
 from ..configuration.shipping import ShipsCode
 from .cache_file import load_cache, save_cache
-
-# The part of a model card that holds only for one set of weights and one config.
-MEASURED = re.compile(r"<!-- splat-hf: until the end mark, this describes checkpoint (\w+) -->.*?<!-- end -->", re.S)
+from .privacy import ignore_private_files, keep_token_out_of_pickles
+from .uploads import MEASURED, guard_uploads, measured
 
 
 class SavingMixin(ShipsCode):
@@ -29,6 +26,7 @@ class SavingMixin(ShipsCode):
         if self.config.backbone_config is not None:  # only: converted
             self.check_layers()
         self._share_host_renames()
+        guard_uploads()
         # Trainer resumes by plain key names, and would silently skip a weight that was saved under a host's older name.
         kwargs.setdefault("save_original_format", False)
         readme, generation = Path(save_directory, "README.md"), getattr(self, "generation_config", None)
@@ -45,6 +43,17 @@ class SavingMixin(ShipsCode):
                 readme.write_bytes(card)
         if is_main_process:
             ignore_private_files(save_directory)
+
+    def load_adapter(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuse an adapter whose trained weights were skipped, which Transformers would only log."""
+        report = super().load_adapter(*args, **kwargs)  # type: ignore[misc]
+        skipped = sorted(key for key in report.unexpected_keys if report.missing_keys or ".splat." in key)
+        if skipped:
+            raise ValueError(
+                f"Transformers skipped {len(skipped)} of this adapter's trained weights, such as {skipped[0]}. Load "
+                "its base model again, and then the adapter with peft's `PeftModel.from_pretrained`."
+            )
+        return report
 
     def _upload_modified_files(self, folder: Any, *args: Any, **options: Any) -> Any:
         readme = Path(folder, "README.md")  # the repository's own
@@ -66,48 +75,21 @@ class SavingMixin(ShipsCode):
             renames = [*(renames or []), WeightRenaming(rf"^{other}\.", f"{self.base_model_prefix}.")]
         register_checkpoint_conversion_mapping(type(self).__name__, renames or [], overwrite=True)
 
-    # Trainer calls one of these two before it pickles its arguments, even on a model that peft has wrapped.
+    # One of these two runs before Trainer pickles its arguments or anything is uploaded, even inside peft's wrapper.
     def train(self, mode: bool = True) -> Any:
         keep_token_out_of_pickles()
+        guard_uploads()
         return super().train(mode)  # type: ignore[misc]
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         keep_token_out_of_pickles()
+        guard_uploads()
         return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
 
 class _SavedAsItIs(GenerationConfig):
     def validate(self, strict: bool = False, **kwargs: Any) -> None:
         """Settings that load, such as a `temperature` with no `do_sample`, must not fail at the end of a run."""
-
-
-class _Secret(str):
-    """Survives a copy, but is pickled as None."""
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return type(None), ()
-
-    def __deepcopy__(self, memo: Any) -> "_Secret":
-        return self
-
-
-def keep_token_out_of_pickles() -> None:
-    """Trainer pickles its arguments beside the weights and uploads them. Make that pickle leave out `hub_token`."""
-    if module := sys.modules.get("transformers.training_args"):  # importing it is slow, and loads peft
-        module.TrainingArguments.__getstate__ = lambda args: (
-            vars(args) | {"hub_token": args.hub_token and _Secret(args.hub_token)}
-        )
-
-
-def ignore_private_files(folder: str | os.PathLike[str]) -> None:
-    """Trainer's pickle and TensorBoard's logs name local paths. The Hub skips what a root .gitignore lists."""
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    ignore = Path(folder, ".gitignore")
-    lines = ignore.read_bytes().splitlines() if ignore.is_file() else []
-    if missing := [name for name in (b"training_args.bin", b"*.tfevents.*") if name not in lines]:
-        ignore.write_bytes(b"\n".join([*lines, *missing, b""]))
-    if re.fullmatch(r"checkpoint-\d+", Path(folder).name):  # during a run, Trainer uploads the folder above
-        ignore_private_files(Path(folder).parent)
 
 
 def fingerprint(folder: str | os.PathLike[str]) -> str:
@@ -118,7 +100,3 @@ def fingerprint(folder: str | os.PathLike[str]) -> str:
         with file.open("rb") as weights:
             digest.update(hashlib.file_digest(weights, "sha256").digest())
     return digest.hexdigest()[:16]
-
-
-def measured(text: str, checkpoint: str) -> str:
-    return f"<!-- splat-hf: until the end mark, this describes checkpoint {checkpoint} -->\n\n{text}\n\n<!-- end -->"

@@ -1,4 +1,4 @@
-"""Callbacks for the stock `Trainer`: one watches a run's health, and one prepares its uploads."""
+"""Callbacks for the stock `Trainer`: one watches a run's health, and one keeps its output folder loadable."""
 
 import logging
 import math
@@ -11,7 +11,6 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from ..configuration.shipping import write_code
 from ..evaluation.health import measure_health
-from ..modeling.saving import ignore_private_files, keep_token_out_of_pickles
 
 logger = logging.getLogger(__name__)
 
@@ -146,11 +145,8 @@ class HealthCallback(TrainerCallback):
 
 
 class HubCallback(TrainerCallback):
-    """Makes the stock `Trainer`'s uploads during a run, which copy only some files, carry the model's code."""
+    """Puts the model's code beside the weights that `Trainer` copies to its output folder for an upload in mid-run."""
 
     def on_push_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
-        keep_token_out_of_pickles()
-        if args.should_save:
-            ignore_private_files(args.output_dir)
-            if isinstance(model, PreTrainedModel) and type(model.config).model_type == "splat":
-                write_code(model.config.code_files(model.config.splat_kind), args.output_dir)
+        if args.should_save and isinstance(model, PreTrainedModel) and type(model.config).model_type == "splat":
+            write_code(model.config.code_files(model.config.splat_kind), args.output_dir)

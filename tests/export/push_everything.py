@@ -57,8 +57,38 @@ for name, trained in (("interrupted", model), ("adapter", adapted)):
     trainer.train()
     trainer.push_to_hub()
 
-args = TrainingArguments(folder / "unfinished", **QUIET, **publish, hub_model_id="user/unfinished")
-Trainer(model, args, train_dataset=rows, callbacks=[HubCallback()]).train()
+for name, callbacks in (("unfinished", []), ("with-callback", [HubCallback()])):
+    args = TrainingArguments(folder / name, **QUIET, **publish, hub_model_id=f"user/{name}")
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    Trainer(model, args, train_dataset=rows, processing_class=tokenizer, callbacks=callbacks).train()
+    record(f"user/{name}", model)
+
+# Each of these holds a local path on disk: the base model's, or the best checkpoint's.
+settings = LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")
+local = get_peft_model(load(source), settings)
+local.push_to_hub("user/local-base")
+best = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+args = TrainingArguments(folder / "local-run", **QUIET, **publish, **best, hub_model_id="user/local-run")
+trainer = Trainer(local, args, train_dataset=rows, eval_dataset=rows)
+trainer.train()
+trainer.push_to_hub()
+injected = load(source)
+injected.add_adapter(settings)
+injected.push_to_hub("user/injected")
+
+
+def push_with_trainer(name, **card):
+    args = TrainingArguments(folder / name, **QUIET, hub_model_id=f"user/{name}")
+    Trainer(load(source), args).push_to_hub(**card)
+
+
+load(source, window=8).push_to_hub("user/trainer-twice")
+for name in ("trainer-twice", "trainer-edited"):
+    push_with_trainer(name, model_name="first")
+edit("user/trainer-edited", "README.md", lambda text: text + "My own words.\n")
+edit("user/trainer-edited", ".gitignore", lambda text: text + "notes.txt\n")
+for name in ("trainer-twice", "trainer-edited"):
+    push_with_trainer(name, model_name="second")
 
 for example, options in (("causal_lm", ["--tune", "lora", "--max_length", "32"]), ("with_trl", ["--bf16", "false"])):
     texts = Path(data).with_name("documents.jsonl")
@@ -94,6 +124,8 @@ edit("user/edited-card", "README.md", lambda text: text.replace("apache-2.0\n", 
 edit("user/edited-code", "splat_modeling_cache.py", lambda text: text + "mine = 1\n")
 with pytest.raises(ValueError, match="overwrite the changes in user/edited-code's splat_modeling_cache"):
     model.push_to_hub("user/edited-code")
+with pytest.raises(ValueError, match="overwrite the changes in user/edited-code's splat_modeling_cache"):
+    push_with_trainer("edited-code")
 
 model.get_input_embeddings().weight.data += 1
 for name in ("other-weights", "own-card", "filled-card", "licence-only", "edited-card", "licence-only"):

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,12 +19,14 @@ LINK = "https://example.com/licence"
 PUSHED = ("user/model", "user/stock", "user/full", "user/lora")
 
 FAILING = {"user/interrupted", "user/adapter", "user/causal_lm", "user/with_trl"}
+LOCAL_ADAPTERS = {"user/local-base", "user/local-run", "user/injected", "user/alone"}
 FILLED = ModelCard.from_template(
     ModelCardData(license="mit"), model_description=STOCK_DESCRIPTION, developers="Someone"
 ).content.encode()
 
 LOAD = """
 import os
+import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
@@ -42,6 +45,16 @@ model.get_input_embeddings().weight.data += 1
 model.push_to_hub("user/stale")
 again = AutoModelForCausalLM.from_pretrained("user/stale", trust_remote_code=True)
 torch.testing.assert_close(again.state_dict(), model.state_dict())
+
+for part in (model, model.config):
+    with pytest.raises(ValueError, match="overwrite the changes in user/edited-code's splat_modeling_cache"):
+        part.push_to_hub("user/edited-code")
+
+model = AutoModelForCausalLM.from_pretrained(os.path.abspath("full"), trust_remote_code=True)
+settings = {"use_cpu": True, "report_to": "none", "max_steps": 1, "save_steps": 1, "push_to_hub": True}
+rows = [{"input_ids": [3, 4, 5], "labels": [3, 4, 5]}]
+Trainer(model, TrainingArguments("unfinished-alone", **settings), train_dataset=rows).train()
+AutoModelForCausalLM.from_pretrained("user/unfinished-alone", trust_remote_code=True)
 
 publish = {"push_to_hub": True, "hub_model_id": "user/alone", "hub_token": os.environ["HF_TOKEN"]}
 args = TrainingArguments("alone", use_cpu=True, report_to="none", **publish)
@@ -78,7 +91,7 @@ def card(hub, repo):
 
 def test_every_upload_and_checkpoint_gives_equal_logits_without_the_package(hub):
     expected = torch.load(hub.folder / "logits.pt")
-    assert len(expected) == len(PUSHED) + 1
+    assert len(expected) == len(PUSHED) + 3
     torch.testing.assert_close(torch.load(hub.folder / "loaded.pt"), expected, atol=0, rtol=0)
 
 
@@ -99,14 +112,36 @@ def test_an_upload_is_complete_and_holds_no_token_path_or_pickle(hub, repo):
         assert str(hub.folder.parent).encode() not in content, name
 
 
-def test_the_callback_adds_code_to_an_upload_during_a_run(hub):
-    assert {name for name in hub.repos["user/model"] if name.endswith(".py")} < hub.repos["user/unfinished"].keys()
+@pytest.mark.parametrize("repo", ["user/unfinished", "user/unfinished-alone", "user/with-callback"])
+def test_an_upload_during_a_run_carries_the_code(hub, repo):
+    assert {name for name in hub.repos["user/model"] if name.endswith(".py")} < hub.repos[repo].keys()
 
 
-def test_no_upload_holds_the_token_even_after_a_failed_commit(hub):
-    pickles = {repo for repo, name, _ in hub.history if name.endswith("training_args.bin")}
-    assert pickles >= FAILING | {"user/alone"}
-    assert not [(repo, name) for repo, name, content in hub.history if TOKEN.encode() in content]
+def test_the_callback_adds_the_code_to_the_output_folder(hub):
+    assert (hub.folder / "with-callback" / "splat_modeling_public.py").is_file()
+
+
+def test_no_upload_holds_the_token_or_a_local_path_even_after_a_failed_commit(hub):
+    assert {repo for repo, _, _ in hub.history} >= FAILING | LOCAL_ADAPTERS
+    assert "last-checkpoint/trainer_state.json" in hub.repos["user/local-run"]
+    for secret in (TOKEN, str(hub.folder.parent)):
+        assert not [(repo, name) for repo, name, content in hub.history if secret.encode() in content]
+
+
+def test_an_uploaded_adapter_names_only_a_base_on_the_hub_and_a_saved_one_keeps_its_folder(hub):
+    def base(settings):
+        return json.loads(settings)["base_model_name_or_path"]
+
+    assert base(hub.repos["user/adapter"]["adapter_config.json"]) == "user/model"
+    assert {base(hub.repos[repo]["adapter_config.json"]) for repo in LOCAL_ADAPTERS} == {None}
+    assert Path(base((hub.folder / "local-run" / "adapter_config.json").read_text())).is_dir()
+
+
+def test_trainer_replaces_only_a_card_that_nobody_has_edited(hub):
+    assert "# second" in card(hub, "user/trainer-twice").text
+    assert card(hub, "user/trainer-twice").data.license == "apache-2.0"
+    assert "My own words." in card(hub, "user/trainer-edited").text
+    assert b"notes.txt" in hub.repos["user/trainer-edited"][".gitignore"]
 
 
 def test_a_fresh_conversion_is_pushed_with_its_teachers_tokenizer_and_licence(hub):

@@ -6,8 +6,10 @@ import math
 
 import pytest
 import torch
+import transformers
 from datasets import Dataset
 from lm_eval.models.utils import resolve_max_length
+from peft import LoraConfig, get_peft_model
 from tiny import tiny_converted, tiny_host, tiny_tokenizer, tokens
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, Trainer, TrainingArguments
@@ -95,3 +97,29 @@ def test_trl_never_takes_the_teacher_as_a_conversions_reference(tmp_path):
         AutoModelForCausalLM.from_pretrained(tmp_path / "out"), args=DPOConfig(tmp_path, **settings), **given
     )
     assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-5)
+
+
+def trained_adapter(base, folder):
+    settings = LoraConfig(target_modules=["q_proj"], modules_to_save=["splat"], init_lora_weights=False)
+    model = get_peft_model(base, settings)
+    for weight in model.parameters():
+        weight.data += 0.1 * weight.requires_grad
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def test_transformers_own_loader_loads_an_adapters_splat_weights_or_refuses(tmp_path):
+    tiny_converted().save_pretrained(tmp_path / "base")
+    trained = trained_adapter(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "adapter")
+    try:
+        loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    except ValueError as error:
+        assert transformers.__version__.startswith("5.17.") and "PeftModel.from_pretrained" in str(error)
+    else:
+        assert_close(loaded(tokens(1, 30)).logits, trained(tokens(1, 30)).logits)
+
+
+def test_an_adapter_with_splat_weights_that_the_model_has_no_place_for_is_refused(tmp_path):
+    trained_adapter(tiny_converted(softmax_layers=[]), tmp_path)
+    with pytest.raises(ValueError, match=r"skipped \d+ of this adapter's trained weights"):
+        tiny_converted(softmax_layers=[1]).load_adapter(str(tmp_path))
