@@ -13,7 +13,7 @@ from transformers import LlamaConfig
 from splat_hf.lab.simulation.counts import Conversation, cost_in_layers, hollow_decoder, prepare_steps_as_compiled
 from splat_hf.lab.simulation.device import SimulatedGpu
 from splat_hf.modeling.cache import cache_bytes
-from splat_hf.modeling.generation import DEVICE_PIECE
+from splat_hf.modeling.pieces import DEVICE_PIECE
 
 LAYERS, DEPTH, PROMPT = 4, 32, 32768
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "vocab_size": 128256}

@@ -7,7 +7,7 @@ from .configuration.shipping import ShipsCode
 from .conversion import convert
 from .conversion.survey import survey
 from .export.code import generate_code
-from .export.upload import prepare_upload
+from .export.upload import is_replaceable, prepare_upload
 from .modeling import public
 from .modeling.native.bidirectional import SplatAttention
 from .modeling.native.causal import CausalSplatAttention
@@ -30,6 +30,7 @@ from .modeling.public import (
     SplatModel,
 )
 from .modeling.saving import keep_token_out_of_pickles
+from .modeling.uploads import GuardedUploads
 from .ops.deltaformer import deltaformer_attention
 
 __all__ = [
@@ -66,6 +67,7 @@ def _register() -> None:
     SplatConfig.survey = staticmethod(survey)
     ShipsCode.code_files = staticmethod(generate_code)  # type: ignore[method-assign]
     ShipsCode.prepare_upload = prepare_upload  # type: ignore[method-assign,assignment]
+    GuardedUploads.is_replaceable = staticmethod(is_replaceable)  # type: ignore[method-assign]
     keep_token_out_of_pickles()
 
 

@@ -20,6 +20,7 @@ def main(argv: list[str]) -> None:
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
         raise ValueError(f'Exporting needs {", ".join(missing)}. In the clone, run: pip install ".[onnx]"')
 
+    from ..configuration.stacks import text_config
     from ..conversion.source import save_companions
     from ..evaluation.loading import load_config, load_model
     from ..export.onnx import check_empty, export_onnx, exported_class
@@ -31,7 +32,7 @@ def main(argv: list[str]) -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
 
     def add_files(folder: Path) -> None:
-        save_companions(options.model, None, config.get_text_config(), folder, max_length=None)
+        save_companions(options.model, None, text_config(config), folder, max_length=None)
 
     with warnings.catch_warnings(action="ignore"):
         error = export_onnx(model, options.output, add_files, partial(print, file=sys.stderr))

@@ -10,7 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from .attached import AttachedOptions, convertible_layers, with_defaults
 from .native import NativeOptions
 from .shipping import ENTRY, ShipsCode, write_code
-from .stacks import stacks_of
+from .stacks import is_decoder, stacks_of
 
 FORMAT_VERSION = 3
 MOST_LABELS = 2**22
@@ -32,8 +32,8 @@ def auto_classes(kind: str) -> dict[str, str]:
 
 
 AUTO_CLASSES = auto_classes(" ".join(_HEADS))
-# A native model has no limit, but tools such as lm-eval cut the input short unless a config states a length.
-NATIVE_LENGTH = 2**20
+# What a model with no limit states, since servers and tools such as lm-eval refuse or cut any longer input.
+ANY_LENGTH = 2**20
 _OPTIONS: dict[str, Any] = {
     "converted": AttachedOptions,  # only: converted
     "native": NativeOptions,  # only: native
@@ -100,7 +100,7 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         kwargs.pop("model_type", None)
         overrides = {}  # only: native
         if backbone_config is None:  # only: native
-            kwargs.setdefault("max_position_embeddings", NATIVE_LENGTH)
+            kwargs.setdefault("max_position_embeddings", ANY_LENGTH)
         if backbone_config is not None:  # only: converted
             overrides = {name: kwargs.pop(name) for name in list(kwargs) if _lives_on(backbone_config, name)}
             relabelled = "num_labels" in kwargs or "id2label" in kwargs
@@ -154,8 +154,17 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
             return [index for index in self.splat_layers if index in stacks_of(self.backbone_config)[0].layers]
         return self.splat_layers
 
+    def _takes_any_length(self) -> bool:
+        """Whether this is a converted decoder alone, with rotary positions and no layer of full softmax attention."""
+        host = self.__dict__.get("backbone_config")
+        if host is None or self.__dict__.get("softmax_layers") != [] or not getattr(host, "rope_parameters", None):
+            return False
+        return host.get_text_config() is host and is_decoder(host) and not stacks_of(host)[0].limit
+
     def __getattr__(self, name: str) -> Any:
         backbone = self.__dict__.get("backbone_config")
+        if name == "max_position_embeddings" and self._takes_any_length():
+            return max(ANY_LENGTH, self.teacher_length or 0)
         if backbone is None or name.startswith("__") or name in _OWN:
             raise AttributeError(f"SplatConfig has no attribute {name!r}")
         if name in ("_heterogeneity_spec", *(backbone.per_layer_attributes or ())):  # only: irregular
@@ -164,7 +173,9 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
 
     def __setattr__(self, name: str, value: Any) -> None:
         backbone = self.__dict__.get("backbone_config")
-        forwarded = backbone is not None and _lives_on(backbone, name)
+        # Such a model only states this length. Its host's rotary may depend on the host's own.
+        is_stated = name == "max_position_embeddings" and self._takes_any_length()
+        forwarded = backbone is not None and _lives_on(backbone, name) and not is_stated
         if forwarded or (backbone is not None and name in _MIRRORED):
             setattr(backbone, name, value)
         if not forwarded:
@@ -203,8 +214,11 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         self.check()
 
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
+        """`transformers serve` reads its limit here, so a model that takes any length answers for its host."""
         backbone = self.__dict__.get("backbone_config")
-        return self if backbone is None else backbone.get_text_config(decoder=decoder, encoder=encoder)
+        if backbone is None or (decoder is None and encoder is None and self._takes_any_length()):
+            return self
+        return backbone.get_text_config(decoder=decoder, encoder=encoder)
 
     def _get_generation_parameters(self) -> dict[str, Any]:  # only: irregular
         """Transformers refuses these in a config unless its class declares them, as Whisper's and BART's do."""

@@ -39,3 +39,9 @@ def stack_config(host: PreTrainedConfig, index: int = 0) -> PreTrainedConfig:
     if hasattr(host, "splat_stacks") and (name := stacks_of(host)[index].config):  # only: irregular
         return operator.attrgetter(name)(host)
     return host
+
+
+def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The config of a model's text stack, as its host wrote it if the model is a converted one."""
+    host = config.backbone_config if type(config).model_type == "splat" else None
+    return (host or config).get_text_config()

@@ -32,6 +32,8 @@ def check_head(host: PreTrainedModel) -> Any:
     auto, stacks = auto_class(host.config, type(host).__name__), stacks_of(host.config)
     if auto is None or sum(not site.cross for site in find_sites(host, stacks)) != stacks[-1].layers.stop:
         raise no_head(host.config, type(host).__name__)
+    if auto is transformers.AutoModelForCausalLM and not stacks[0].causal:
+        raise ValueError(f"{type(host).__name__} cannot be converted: it generates on attention that reads both ways.")
     return auto
 
 

@@ -17,6 +17,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
+from ..configuration.stacks import text_config
 from ..export.hub import HUB_ID, is_local
 from ..modeling.hosts.families import position_limit
 
@@ -134,7 +135,7 @@ def check_stacks(config: Any, task: str) -> None:
 
 def is_encoder(config: Any) -> bool:
     """Whether the model reads in both directions."""
-    host = config.get_text_config()
+    host = text_config(config)
     if host.model_type == "splat":
         return not host.is_causal
     decodes = getattr(host, "is_decoder", False) or config.is_encoder_decoder

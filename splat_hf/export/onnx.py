@@ -12,6 +12,7 @@ import onnx_ir as ir
 import transformers
 from filelock import FileLock, Timeout
 
+from ..configuration.stacks import text_config
 from ..modeling.hosts.families import input_kind
 from .onnx_check import check
 from .onnx_graph import graph_of
@@ -67,7 +68,7 @@ def export_onnx(model: Any, output: Path, add_files: Callable[[Path], None], say
 
 def _image_size(model: Any, folder: Path) -> list[int] | None:
     """The height and width that the folder's image processor gives, if it has one. DINOv2's config states others."""
-    host = model.config.get_text_config()
+    host = text_config(model.config)
     if input_kind(host) != "images" or not any(folder.glob("*processor_config.json")):
         return None
     processor = transformers.AutoImageProcessor.from_pretrained(folder)

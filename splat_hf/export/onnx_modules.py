@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import Cache, DynamicCache, DynamicLayer
 
+from ..configuration.stacks import text_config
 from ..modeling.attached.state import Segments
 from ..modeling.cache import SplatCacheLayer
 from ..modeling.hosts.families import input_kind
@@ -30,7 +31,7 @@ class OnePass(nn.Module):
 
     def __init__(self, model: Any, image_size: Sequence[int] | None = None) -> None:
         super().__init__()
-        self.model, self.host, self.image_size = model, model.config.get_text_config(), image_size
+        self.model, self.host, self.image_size = model, text_config(model.config), image_size
         self.is_converted = model.config.backbone_config is not None
         self.eval()
 

@@ -12,7 +12,7 @@ from transformers.utils import cached_file, logging
 from ..configuration.shipping import Repository
 from ..modeling.privacy import Files
 from ..modeling.saving import fingerprint
-from ..modeling.uploads import MEASURED, GuardedUploads, additions
+from ..modeling.uploads import MEASURED, additions
 from .card import TAG, fit_card, lineage, read_card, render_card
 from .hub import keep_private
 
@@ -113,10 +113,7 @@ def _describes(card: ModelCard, model: Any, source: str, folder: Path) -> bool:
     )
 
 
-def _is_replaceable(card: ModelCard) -> bool:
+def is_replaceable(card: ModelCard) -> bool:
     """Whether a push would put a new card in this one's place."""
     new = ModelCard("---\n{}\n---\nA new card.")
     return fit_card(new, card, "").text == new.text
-
-
-GuardedUploads.is_replaceable = staticmethod(_is_replaceable)  # type: ignore[method-assign]

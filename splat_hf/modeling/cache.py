@@ -1,13 +1,16 @@
 """The constant-size cache layer that splat layers keep inside a stock Transformers `Cache`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, Protocol, Self
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, StaticCache
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, QuantizedLayer, StaticCache
 
+from .marks import Marks
+
+DRAFT_TOKENS = 64  # that a draft model can take back after a crop: with another tokenizer, it revises earlier tokens
 State = dict[str, Tensor]
 Run = Callable[[Any, int], tuple[Tensor, Any]]
 
@@ -51,6 +54,9 @@ class SplatCacheLayer(CacheLayerMixin):
         self.static_length = static_length
         self.is_compileable = static_length is not None
         self.record_past = False
+        self.takes_drafts = False  # whether it records for assisted decoding, and not because its user asked
+        self.lookback = 0  # the tokens that stay revocable after a crop
+        self.generation: Any = None  # while `generate` runs, its `Progress`
         self.reset()
 
     @property
@@ -65,6 +71,7 @@ class SplatCacheLayer(CacheLayerMixin):
         self.state: Any = None
         self.seen: Any = 0
         self.history: list[tuple[Any, Run | None, int]] = []
+        self.marks: Marks | None = None  # the first splat layer of a cache keeps them for all
         self.step: Any = None  # while a compiled step runs, what it appends to; see `compiled`
         self.is_initialized = False
 
@@ -127,39 +134,56 @@ class SplatCacheLayer(CacheLayerMixin):
     def activate_past_recording(self, **kwargs: Any) -> None:
         self.record_past = True
 
+    def record_drafts(self, lookback: int = 0) -> None:
+        self.record_past = self.takes_drafts = True
+        self.lookback = lookback
+
     def stop_recording(self) -> None:
-        self.record_past = False
+        self.record_past = self.takes_drafts = False
+        self.lookback = 0
         self.history.clear()
 
-    def crop(self, tokens_to_remove: int) -> None:
-        """Drop the last `-tokens_to_remove` tokens, and make the others permanent."""
-        excess = -int(tokens_to_remove)
-        if not 0 <= excess <= sum(length for *_, length in self.history):
+    def can_crop(self, tokens_to_remove: int) -> bool:
+        return 0 <= -int(tokens_to_remove) <= sum(length for *_, length in self.history)
+
+    def check_crop(self, tokens_to_remove: int) -> None:
+        if not self.can_crop(tokens_to_remove):
             raise ValueError(
                 f"A splat cache cannot crop({tokens_to_remove}): it takes back only a negative count of tokens, seen "
                 "since `activate_past_recording()` or the last crop. To reuse a prompt, `copy.deepcopy` its cache."
             )
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Drop the last `-tokens_to_remove` tokens, and make the others permanent."""
+        self.check_crop(tokens_to_remove)
+        excess = -int(tokens_to_remove)
         while excess:
             self.state, run, length = self.history.pop()
             self.seen = self.seen - length
-            kept, excess = max(length - excess, 0), max(excess - length, 0)
+            kept = max(length - excess, 0)
+            excess = max(excess - length, 0)
             if kept and run is not None:
-                self.store(run(self.state, kept)[1], kept)
-        self.history.clear()
-
-    def _map_state(self, function: Callable[[Tensor], Tensor]) -> None:
-        self.history.clear()
-        if self.state is not None:
-            self.state = _mapped(self.state, function)
+                self.advance(run, kept)
+        while self.history and sum(length for *_, length in self.history[1:]) >= self.lookback:
+            del self.history[0]
+        if self.marks is not None and tokens_to_remove:
+            self.marks = self.marks.cropped(int(self.seen))
 
     def batch_select_indices(self, indices: Tensor) -> None:
+        self.history.clear()
         indices_on = functools.cache(lambda device: torch.as_tensor(indices, device=device))
-        self._map_state(lambda tensor: tensor[indices_on(tensor.device)])
+        if self.state is not None:
+            self.state = _mapped(self.state, lambda tensor: tensor[indices_on(tensor.device)])
+        if self.marks is not None:
+            numbers = torch.arange(len(self.marks.rows), device="cpu")
+            self.marks = self.marks.with_rows(numbers[indices_on(numbers.device)].tolist())
 
     reorder_cache = batch_select_indices
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._map_state(lambda tensor: tensor.repeat_interleave(repeats, dim=0))
+        if self.state is not None:
+            rows = len(next(iter(tensors_of(self.state).values())))
+            self.batch_select_indices(torch.arange(rows, device="cpu").repeat_interleave(repeats))
 
     def get_seq_length(self) -> int:
         return self.seen
@@ -192,10 +216,65 @@ def state_layer(cache: Cache, index: int) -> SplatCacheLayer:
     if not getattr(stock, "is_splat", False):
         if isinstance(stock, CacheLayerMixin) and stock.is_initialized and stock.get_seq_length() > 0:
             raise ValueError(f"Layer {index} of this cache was filled by a softmax layer. Start from an empty cache.")
+        if isinstance(stock, QuantizedLayer):
+            raise ValueError(
+                "A quantized cache would leave the splat layers as they are. For a smaller cache, load the model with "
+                "fewer `slots` or in half precision."
+            )
         lengths = [layer.max_cache_len for layer in layers if hasattr(layer, "max_cache_len")]
         lengths += [layer.static_length for layer in layers if getattr(layer, "static_length", None)]
         layers[index] = SplatCacheLayer(max(lengths, default=-1 if isinstance(cache, StaticCache) else None))
+        layers[index].record_past = getattr(cache, "was_asked_to_record", False)
     return layers[index]
+
+
+def _splat_layers(cache: Cache | None) -> Iterator[SplatCacheLayer]:
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
+    return (layer for layer in layers if getattr(layer, "is_splat", False))
+
+
+def first_splat_layer(cache: Cache | None) -> SplatCacheLayer | None:
+    return next(_splat_layers(cache), None)
+
+
+def empty_cache(cache: Cache) -> None:
+    """Forget every token. In Transformers 5.17, `reset` leaves a dynamic layer its length."""
+    for layer in getattr(cache, "self_attention_cache", cache).layers:
+        layer.reset()
+        if isinstance(layer, DynamicLayer):
+            layer.keys = layer.values = None
+            layer.is_initialized = False
+
+
+def _extend_stock_cache() -> None:
+    """Two methods of `Cache` pass a call to each layer in turn, which is not enough. Other caches behave as before."""
+    stock_crop, stock_activate = Cache.crop, Cache.activate_past_recording
+    if hasattr(stock_crop, "knows_splat_layers"):  # each checkpoint has its own copy of this file
+        return
+
+    @functools.wraps(stock_crop)
+    def crop(cache: Cache, *args: Any, **kwargs: Any) -> None:
+        """Ask before any layer is cropped. A draft model that cannot go back so far will read its text again."""
+        (count,) = (*args, *kwargs.values())
+        for layer in _splat_layers(cache):
+            if getattr(layer, "lookback", 0) and not layer.can_crop(count):
+                return empty_cache(cache)
+            if hasattr(layer, "check_crop"):  # the layers of a 0.3.0 checkpoint's own code check as they crop
+                layer.check_crop(count)
+        return stock_crop(cache, *args, **kwargs)
+
+    @functools.wraps(stock_activate)
+    def activate_past_recording(cache: Cache, *args: Any, **kwargs: Any) -> None:
+        """An empty cache has no splat layer yet that could hear of this."""
+        cache.was_asked_to_record = True
+        stock_activate(cache, *args, **kwargs)
+
+    crop.knows_splat_layers = True  # type: ignore[attr-defined]
+    Cache.crop = crop
+    Cache.activate_past_recording = activate_past_recording
+
+
+_extend_stock_cache()
 
 
 def carried_cache(output: Mapping[str, Any]) -> dict[str, Cache]:

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from .cache import SplatCacheLayer, carried_cache, state_layer
 from .hosts.sites import attention_modules
+from .hosts.turn_hooks import earlier_of
+from .turns import check_turn, current_marks, note_turn
 
 WRITTEN = ("keys", "values", "positions")  # the fields of a state that the graph writes to
 
@@ -57,7 +59,7 @@ class Buffers:
 
 
 class CompiledStep:
-    """A model's call: `compiled` for one live token that continues each row, and `eager` for anything else.
+    """A model's call: `compiled` for one token that continues each row or pads it, and `eager` for anything else.
 
     With `any_length`, the model has only splat layers and a dynamic cache, whose length is then kept out of the graph.
     """
@@ -76,27 +78,35 @@ class CompiledStep:
         self.prefix = "decoder_" if self.model.config.is_encoder_decoder else ""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        caches = carried_cache(kwargs).values()
-        layers = [state_layer(cache, module.splat_site.layer) for cache in caches for module in self.modules]
-        if args or not layers or not self._can_append(layers) or not self._is_next_token(kwargs, layers[0]):
+        cache = next(iter(carried_cache(kwargs).values()), None)
+        layers = [] if cache is None else [state_layer(cache, module.splat_site.layer) for module in self.modules]
+        inputs = (kwargs.get(self.prefix + name) for name in ("input_ids", "attention_mask", "position_ids"))
+        tokens, mask, positions = inputs
+        if args or not layers or not self._can_append(layers) or tokens is None or tokens.shape[1] != 1:
             return self.eager(*args, **kwargs)
-        layers[0].check_room(1)
+        live_counts = self._live_counts(cache, len(tokens), mask, positions)
+        if live_counts is None:
+            return self.eager(**kwargs)
+        check_turn(self.model.base_model, cache, mask, 1)
+        output = self._run_graph(layers, kwargs)
+        for layer in layers:
+            if layer.record_past:
+                layer.history.append((layer.state, None, 1))
+            layer.store(layer.state.advanced(live_counts), 1)
+        note_turn(self.model.base_model, cache, tokens, mask, positions)
+        return output
+
+    def _run_graph(self, layers: list[SplatCacheLayer], kwargs: dict[str, Any]) -> Any:
         seen = layers[0].seen
         rotaries: dict[Any, Any] = {}
         try:
             for module, layer, buffers in zip(self.modules, layers, self.buffers, strict=True):
                 _prepare(module, layer, buffers, rotaries)
-            output = self.compiled(**(_without_length(kwargs, layers) if self.any_length else kwargs))
+            return self.compiled(**(_without_length(kwargs, layers) if self.any_length else kwargs))
         finally:
             for layer in layers:
                 layer.step = None
                 layer.seen = seen if self.any_length else layer.seen
-        one_each = torch.ones_like(layers[0].state.count)
-        for layer in layers:
-            if layer.record_past:
-                layer.history.append((layer.state, None, 1))
-            layer.store(layer.state.advanced(one_each), 1)
-        return output
 
     def _can_append(self, layers: list[SplatCacheLayer]) -> bool:
         if torch.is_grad_enabled() or any(layer.state is None or layer.history for layer in layers):
@@ -106,18 +116,23 @@ class CompiledStep:
         is_offloaded = any(module.splat.anchors.is_meta for module in self.modules)
         return not is_offloaded and layers[0].state.values.dtype == self.modules[0].splat.anchors.dtype
 
-    def _is_next_token(self, kwargs: dict[str, Any], layer: SplatCacheLayer) -> bool:
-        """Whether each row brings one token that is no padding, starts no document and has a position in the host."""
-        tokens, mask, positions = (
-            kwargs.get(self.prefix + name) for name in ("input_ids", "attention_mask", "position_ids")
-        )
-        if tokens is None or tokens.shape[1] != 1 or (positions is None and self.any_length):
-            return False
-        seen = int(layer.seen)
-        if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] > seen):
-            return False
-        marks = [x for x in (positions, None if mask is None else mask[:, seen]) if x is not None]
-        return seen < self.limit and all(bool(x.all()) for x in marks)
+    def _live_counts(self, cache: Any, rows: int, mask: Any, positions: Tensor | None) -> Tensor | None:
+        """1 for each row whose token is live, and 0 for padding. None if the graph cannot take these tokens."""
+        marks = current_marks(cache)
+        if marks is None or marks.seen >= self.limit or (positions is None and self.any_length):
+            return None
+        if mask is None and not self.any_length and any(row.padding for row in marks.rows):
+            return None
+        if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] > marks.seen):
+            return None
+        live = [True] * rows if mask is None else (mask[:, marks.seen] != 0).tolist()
+        if positions is not None and positions.ndim == 2:
+            earlier = earlier_of(marks)
+            pairs = zip(positions[:, 0].expand(rows).tolist(), earlier.last_positions, live, strict=True)
+            starts_document = any(is_live and position <= max(last, 0) for position, last, is_live in pairs)
+            if starts_document or (any(earlier.starts) and not self.any_length):
+                return None
+        return torch.tensor(live, dtype=torch.long, device="cpu")
 
 
 def _prepare(module: Any, layer: SplatCacheLayer, buffers: Buffers, rotaries: dict[Any, Any]) -> None:

@@ -1,32 +1,76 @@
 """What stock `generate()` needs to know about splat layers."""
 
-import copy
-from itertools import product
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import CompileConfig
+from torch import Tensor
+from transformers import Cache, CompileConfig, StoppingCriteriaList
 
-from .cache import carried_cache, state_layer
+from .cache import DRAFT_TOKENS, SplatCacheLayer, carried_cache, empty_cache, first_splat_layer, state_layer
 from .compiled import CompiledStep
+from .matmul import wide_matmuls
+from .turns import (
+    check_adapters,
+    check_turn,
+    current_marks,
+    disagreeing_row,
+    keep_rope_deltas,
+    note_turn,
+    restore_rope_deltas,
+)
 
-CPU_PIECE, DEVICE_PIECE = 1536, 16384  # tokens of a prompt
+
+class Progress(StoppingCriteriaList):
+    """The stopping criteria of a running generation, which also tell the cache how far that has come."""
+
+    has_begun = False  # whether its first call is over. The others follow from that one, and need no check
+    hides_pads = False  # whether the cache is kept from reading the pads that follow a finished row
+    finished: Tensor | None = None  # bool [B], if it is
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        stops = super().__call__(*args, **kwargs)
+        if self.hides_pads:
+            self.finished = stops if self.finished is None else self.finished | stops
+        return stops
+
+
+def _cache_in(arguments: dict[str, Any]) -> Cache | None:
+    return next(iter(carried_cache(arguments).values()), None)
 
 
 class SplatGenerationMixin:
-    """Puts the splat layers into the cache before the first forward pass, so that assisted decoding can record."""
+    def _splat_layers(self: Any, arguments: dict[str, Any]) -> list[SplatCacheLayer]:
+        """Those of the cache among these arguments, which are put in place if they are not yet."""
+        cache = _cache_in(arguments)
+        return [] if cache is None else [state_layer(cache, index) for index in self.config.cached_layers]
 
     def _prepare_cache_for_generation(
         self: Any, generation_config: Any, model_kwargs: dict[str, Any], generation_mode: Any, *args: Any, **kwargs: Any
     ) -> None:
-        settings, drafting = generation_config, bool(generation_config.is_assistant)  # this call's own copy
-        if "_compiled_config" in vars(self) and not drafting and generation_mode != "assisted_generation":
+        settings = generation_config  # this call's own copy
+        if settings.cache_implementation == "quantized":
+            raise ValueError(
+                'cache_implementation="quantized" would leave the splat layers as they are. For a smaller cache, '
+                "load the model with fewer `slots` or in half precision."
+            )
+        if "_compiled_config" in vars(self) and not settings.is_assistant and generation_mode != "assisted_generation":
             settings.compile_config = settings.compile_config or self._compiled_config
             if not (settings.cache_implementation or carried_cache(model_kwargs)):
                 settings.cache_implementation = "static"
         super()._prepare_cache_for_generation(settings, model_kwargs, generation_mode, *args, **kwargs)  # type: ignore[misc]
-        for cache, index in product(carried_cache(model_kwargs).values(), self.config.cached_layers):
-            state_layer(cache, index).record_past = drafting
+        layers = self._splat_layers(model_kwargs)
+        for layer in layers if settings.is_assistant else ():
+            layer.record_drafts(DRAFT_TOKENS)
+
+    def _prepare_position_ids_for_generation(self: Any, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> Any:
+        if not hasattr(self.base_model, "rope_deltas"):
+            return super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs)  # type: ignore[misc]
+        restore_rope_deltas(self.base_model, _cache_in(model_kwargs))
+        positions = super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs)  # type: ignore[misc]
+        keep_rope_deltas(self.base_model, _cache_in(model_kwargs))
+        return positions
 
     def compile_decoding(self: Any, **options: Any) -> None:
         """Compile the decode step on its first use. `options` are the fields of Transformers' `CompileConfig`."""
@@ -45,35 +89,87 @@ class SplatGenerationMixin:
         compiled = super().get_compiled_call(compile_config)  # type: ignore[misc]
 
         def call(**inputs: Any) -> Any:
-            layers = (state_layer(x, i) for x in carried_cache(inputs).values() for i in self.config.cached_layers)
-            return (compiled if all(layer.state for layer in layers) else self)(**inputs)
+            if not all(layer.state for layer in self._splat_layers(inputs)):
+                return self(**inputs)
+            if self.config.is_encoder_decoder or inputs.get("input_ids") is None:
+                return compiled(**inputs)
+            tokens, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
+            check_turn(self.base_model, _cache_in(inputs), mask, tokens.shape[1])
+            output = compiled(**inputs)
+            note_turn(self.base_model, _cache_in(inputs), tokens, mask, positions)
+            return output
 
         return call
 
-    def _prefill(  # only: converted
-        self: Any, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    def _prefill(self: Any, input_ids: Tensor, generation_config: Any, model_kwargs: Any, *args: Any, **kw: Any) -> Any:
+        """A mask that has changed for cached tokens is met by reading the whole sequence again, if that is given."""
+        cache, mask = _cache_in(model_kwargs), model_kwargs.get("attention_mask")
+        marks = None if self.config.is_encoder_decoder else current_marks(cache)
+        if marks is not None:
+            check_adapters(self.base_model, marks)
+            is_whole = input_ids.shape[1] > marks.seen and (mask is None or mask.shape[1] == input_ids.shape[1])
+            if is_whole and marks.is_text and disagreeing_row(marks, mask) is not None:
+                empty_cache(cache)
+        return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kw)  # type: ignore[misc]
+
+    def _sample(
+        self: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **given: Any,
     ) -> Any:
-        """Read a long prompt in pieces, where that gives the same result: the host's activations grow with a piece."""
-        size, host = CPU_PIECE if input_ids.is_cpu else DEVICE_PIECE, self.config.backbone_config
-        caches = list(carried_cache(model_kwargs).values())
-        if (
-            input_ids.shape[1] > size
-            and not (host is None or self.config.softmax_layers or generation_config.prefill_chunk_size)
-            and not (generation_config.output_hidden_states or generation_config.output_attentions)
-            and not any(name in model_kwargs for name in ("inputs_embeds", "token_type_ids"))
-            and not any(x in name for name in model_kwargs for x in ("pixel", "features", "encoder"))  # only: irregular
-            and "prepare_inputs_for_generation" not in vars(self)  # peft's adds its prompt to the first call only
-            and "longrope" not in str(getattr(host, "rope_parameters", None))  # its angles follow the whole length
-            and any(not cache.is_compileable and not cache.get_seq_length() for cache in caches)
-        ):
-            generation_config = copy.copy(generation_config)
-            generation_config.prefill_chunk_size = size
-        return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
+        progress = Progress(stopping_criteria)
+        cache = _cache_in(given)
+        layer = first_splat_layer(cache)
+        outlives_call = generation_config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+        pads_rows = len(input_ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in progress)
+        progress.hides_pads = bool(layer and outlives_call and pads_rows and not self.config.is_encoder_decoder)
+        if layer is not None:
+            layer.generation = progress
+        try:
+            with wide_matmuls(self):
+                return super()._sample(input_ids, logits_processor, progress, generation_config, **given)  # type: ignore[misc]
+        finally:
+            if layer is not None:
+                layer.generation = None
+
+    def _update_model_kwargs_for_generation(self: Any, outputs: Any, model_kwargs: Any, *args: Any, **kw: Any) -> Any:
+        """The pads that follow a finished row are masked, so that a later turn goes on from its last real token."""
+        given = super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kw)  # type: ignore[misc]
+        layer = first_splat_layer(_cache_in(given))
+        if layer is None or layer.generation is None:
+            return given
+        layer.generation.has_begun = True
+        if (finished := layer.generation.finished) is not None:
+            if given.get("attention_mask") is None:
+                given["attention_mask"] = finished.new_ones(len(finished), int(layer.seen) + 1)
+            given["attention_mask"][:, -1] = ~finished
+        return given
 
     def _assisted_decoding(self: Any, *args: Any, inputs_tensor: Any = None, **kwargs: Any) -> Any:
         """Left recording, the cache would copy its state at each later step. `generate` reads this signature."""
+        layers = self._splat_layers(kwargs)
+        for layer in layers:
+            layer.record_drafts()
         try:
             return super()._assisted_decoding(*args, inputs_tensor=inputs_tensor, **kwargs)  # type: ignore[misc]
         finally:
-            for cache, index in product(carried_cache(kwargs).values(), self.config.cached_layers):
-                state_layer(cache, index).stop_recording()
+            for layer in layers:
+                layer.stop_recording()
+
+
+def keeping_the_cache(prepare_inputs: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """Phi-3 drops its cache at its original length, to read all again. A new one would not record for drafts."""
+
+    @functools.wraps(prepare_inputs)
+    def prepare(model: Any, *args: Any, **given: Any) -> dict[str, Any]:
+        inputs = prepare_inputs(model, *args, **given)
+        caches = carried_cache(given)
+        if caches and not carried_cache(inputs):
+            empty_cache(*caches.values())
+            return inputs | caches
+        return inputs
+
+    return prepare

@@ -38,15 +38,20 @@ class _WideLinear(nn.Linear):
 def wide_matmuls(model: nn.Module) -> Iterator[None]:
     """Give plain linear layers those paths, only meanwhile: quantisers and others know a layer by its exact class."""
     wanted = NARROW and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.jit.is_tracing())
-    modules = [model] if wanted and model.device.type == "cpu" else []  # type: ignore[union-attr]
+    if not wanted or "_has_wide_matmuls" in vars(model) or model.device.type != "cpu":  # type: ignore[union-attr]
+        yield
+        return
+    modules = [model]
     for module in modules:  # several times faster than `model.modules()`
         modules += [child for child in module._modules.values() if child is not None]
     linears = [module for module in modules if type(module) is nn.Linear]
     _WideLinear.threads = torch.get_num_threads()
     try:
+        vars(model)["_has_wide_matmuls"] = True  # `generate` asks once for all its steps
         for module in linears:
             object.__setattr__(module, "__class__", _WideLinear)
         yield
     finally:
+        vars(model).pop("_has_wide_matmuls", None)
         for module in linears:
             object.__setattr__(module, "__class__", nn.Linear)

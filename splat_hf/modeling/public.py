@@ -10,6 +10,7 @@ demand, with the same name and these bases:
 """
 
 import functools
+import inspect
 from contextlib import nullcontext
 from typing import Any, ClassVar
 
@@ -20,10 +21,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SPEECH_SEQ_2_SEQ_MA
 from transformers.utils import ModelOutput
 
 from ..configuration.config import AUTO_CLASSES, SplatConfig
-from .generation import SplatGenerationMixin
+from .generation import SplatGenerationMixin, keeping_the_cache
 from .hosts.model import AttachedModelMixin, checking_length
 from .matmul import wide_matmuls
 from .native.heads import NATIVE_CLASSES
+from .pieces import reading_in_pieces
 from .saving import SavingMixin
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -116,6 +118,9 @@ def _combine(public: Any, mixins: tuple[type, ...], host: Any) -> type:
     members["__qualname__"] = f"{public.__qualname__}[{host.__name__}]"
     if mixins and public is SplatModel:  # only: converted encoder
         members["forward"] = checking_length(host.forward)
+    if issubclass(public, SplatGenerationMixin) and "logits_to_keep" in inspect.signature(host.forward).parameters:
+        members["forward"] = reading_in_pieces(host.forward)
+        members["prepare_inputs_for_generation"] = keeping_the_cache(host.prepare_inputs_for_generation)
     return type(public.__name__, (public, *mixins, host), members | {"host_class": host})
 
 

@@ -54,10 +54,16 @@ class Layout:
         live: bool [B, T], or None if no token is padding.
         positions: [B or 1, T]. A document starts at position 0, and wherever positions fail to rise.
         gaps_split: a document also starts where they skip ahead.
+        previous: [B], the position of the live token before each row's first, or −1 if it is not known.
     """
 
-    def __init__(self, length: int, live: Any = None, positions: Any = None, gaps_split: bool = False) -> None:
-        self.length, self.arguments, self.gaps_split = length, (live, positions), gaps_split
+    def __init__(
+        self, length: int, live: Any = None, positions: Any = None, gaps_split: bool = False, previous: Any = None
+    ) -> None:
+        self.length = length
+        self.arguments = live, positions
+        self.gaps_split = gaps_split
+        self.previous = previous
         self.live = live = None if live is not None and is_readable(live) and live.all() else live
         self.order = self.places = self.starts = None
         self.shared: dict[Any, Any] = {}
@@ -66,7 +72,10 @@ class Layout:
             self.order = inverse(self.places)
         self.compact_live, self.positions = self.compact_row(live), self.compact_row(positions)
         if self.positions is not None:
-            rise = self.positions.diff(dim=1, prepend=self.positions[:, :1] - 1)
+            if previous is None:
+                rise = self.positions.diff(dim=1, prepend=self.positions[:, :1] - 1)
+            else:
+                rise = self.positions.expand(len(previous), -1).diff(dim=1, prepend=previous.unsqueeze(1))
             starts = (self.positions == 0) | (rise != 1 if gaps_split else rise < 1)
             starts = starts if self.compact_live is None else starts & self.compact_live
             self.starts = None if is_readable(starts) and not starts.any() else starts
@@ -91,7 +100,8 @@ class Layout:
     def part(self, rows: Any = slice(None), tokens: slice = slice(None)) -> "Layout":
         """The layout of some rows, or of the first few tokens."""
         live, positions = (x if x is None else (x if len(x) == 1 else x[rows])[:, tokens] for x in self.arguments)
-        return Layout(len(range(self.length)[tokens]), live, positions, self.gaps_split)
+        previous = None if self.previous is None else self.previous[rows]
+        return Layout(len(range(self.length)[tokens]), live, positions, self.gaps_split, previous)
 
     def once(self, name: Any, make: Callable[[], Any]) -> Any:
         """What every layer would work out alike."""

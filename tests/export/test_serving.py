@@ -26,8 +26,8 @@ CHAT = [{"role": "user", "content": "Tell me about the lighthouse."}]
 SERVE = "from transformers.cli.transformers import app; app()"  # its `main` would first ask PyPI for a newer version
 
 
-def reply(model, tokenizer):
-    inputs = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+def reply(model, tokenizer, chat=CHAT):
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     output = model.generate(**inputs, max_new_tokens=12, do_sample=False)
     return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
@@ -82,6 +82,10 @@ def test_a_model_converted_and_tuned_on_chats_is_served_with_the_replies_of_gene
         assert client.chat.completions.create(**request).choices[0].message.content == expected
         pieces = client.chat.completions.create(**request, stream=True)
         assert "".join(piece.choices[0].delta.content or "" for piece in pieces if piece.choices) == expected
+
+        long_chat = [{"role": "user", "content": CHAT[0]["content"] * 40}]  # the teacher takes 1,024 tokens
+        answer = client.chat.completions.create(**request | {"messages": long_chat}).choices[0].message.content
+        assert answer == reply(model, tokenizer, long_chat)
 
         monkeypatch.setattr(sys, "stdin", io.StringIO(f"{CHAT[0]['content']}\nn\n!save\n!exit\n"))
         Chat("out", address, ["do_sample=False", "max_new_tokens=12"], user="me", save_folder=str(tmp_path / "saved"))

@@ -13,7 +13,7 @@ from splat_hf import convert
 from splat_hf.lab.simulation.counts import Conversation, cost_in_layers, hollow_decoder, prepare_steps_as_compiled
 from splat_hf.lab.simulation.device import CPU, CUDA, SimulatedGpu
 from splat_hf.modeling.cache import cache_bytes, carried_cache
-from splat_hf.modeling.generation import DEVICE_PIECE
+from splat_hf.modeling.pieces import DEVICE_PIECE
 from splat_hf.ops.attend import Softmax
 from splat_hf.ops.segments import partition, plain_read, read_segments
 

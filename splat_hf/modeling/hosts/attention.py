@@ -53,6 +53,7 @@ def read_marks(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     arguments = (*args, *kwargs.values())
     states = next(value for value in arguments if isinstance(value, Tensor))
     for mask in (value for value in arguments if isinstance(value, LazyMask)):
+        mask.earlier = kwargs.get("splat_earlier")
         mask.layout(states.device, document_positions(kwargs)).facts()
         mask.is_padded()
 
@@ -96,6 +97,7 @@ def _attention(
             "A converted model takes a 2-D attention_mask, not a 4-D one. "
             "To pack documents into a row, restart position_ids at 0 for each."
         )
+    attention_mask.earlier = kwargs.get("splat_earlier")
     softmax = Softmax(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
     if site.stack.path:  # only: irregular
         return _irregular_attention(module, query, key, value, attention_mask, softmax, kwargs)

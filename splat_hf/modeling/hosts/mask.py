@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.masking_utils import sdpa_mask
 
-from ...ops.layout import Layout, is_readable
+from ...ops.layout import Layout, is_readable, upload
 
 QUERY_BLOCK = 512
 
@@ -17,6 +17,13 @@ def document_positions(given: dict[str, Any]) -> Tensor | None:
     """The positions [B or 1, T] that count tokens, if the host has any."""
     found = (given.get(name) for name in ("position_ids", "splat_positions"))
     return next((positions for positions in found if positions is not None and positions.ndim == 2), None)
+
+
+class Earlier(NamedTuple):
+    """What each row's cached tokens say about documents."""
+
+    last_positions: list[int]  # −1 where none is known
+    starts: list[int]  # the column at which the current document began above position 0, or else 0
 
 
 class Documents(NamedTuple):
@@ -39,6 +46,7 @@ class LazyMask:
         self.layouts: dict[tuple[torch.device, bool], Layout] = {}
         self.single_block: list[tuple[slice, slice, Tensor | None]] = []
         self.known_padded: bool | None = None
+        self.earlier: Earlier | None = None  # the layers hand it on from their keyword arguments
 
     def is_padded(self) -> bool:
         """Whether any token may be padding, cached ones included. Only the first call waits for the device."""
@@ -55,7 +63,10 @@ class LazyMask:
             packed = live is None and not self.arguments.get("allow_is_causal_skip", True)
             length, dynamic = self.arguments["q_length"], isinstance(self.offset, int)
             packed = packed and dynamic and length == self.arguments["kv_length"]
-            self.layouts[key] = Layout(length, live, positions, gaps_split=packed)
+            previous = None
+            if self.earlier is not None and positions is not None:
+                previous = upload(torch.tensor(self.earlier.last_positions, device="cpu"), device)
+            self.layouts[key] = Layout(length, live, positions, packed, previous)
         return self.layouts[key]
 
     def _of_queries(self, per_token: Tensor) -> Tensor:
@@ -118,7 +129,9 @@ class LazyMask:
         """None if each row is known to be one document. A mask or a cache blinds the host to documents."""
         first, device = self.arguments["kv_offset"], self.arguments["device"]
         facts = self.layout(position_ids.device, position_ids).facts()
-        if facts is not None and isinstance(self.offset, int) and facts.first_position == self.offset:
+        began_above_0 = self.earlier is not None and any(self.earlier.starts)
+        counts_columns = facts is not None and isinstance(self.offset, int) and facts.first_position == self.offset
+        if counts_columns and not began_above_0:
             return None
         end = first + self.arguments["kv_length"]
         if self.live is None:
@@ -127,8 +140,11 @@ class LazyMask:
             live = pad(self.live, (0, max(end - self.live.shape[1], 0)))
         ranks, layout = live.cumsum(1) - 1, self.layout(live.device, position_ids)
         own = self._of_queries(ranks)
-        # The cache does not record documents, but a query at position p sees at most p live tokens back.
+        # A query at position p sees at most p live tokens back.
         earliest = own - position_ids.to(device)
+        if began_above_0 and self.earlier is not None:
+            columns = upload(torch.tensor(self.earlier.starts, device="cpu"), ranks.device).unsqueeze(1)
+            earliest = torch.maximum(earliest, ranks.expand(len(columns), -1).gather(1, columns))
         if layout.starts is not None:
             starts = layout.starts if layout.places is None else layout.starts.gather(1, layout.places)
             earliest = torch.maximum(earliest, (own * starts).cummax(dim=1)[0])

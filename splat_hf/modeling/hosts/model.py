@@ -16,13 +16,13 @@ from ..attached.decoder import CausalAttachedAttention
 from ..attached.encoder import EncoderAttachedAttention
 from ..attached.layer import AttachedAttention
 from ..attached.pure import PureSplatAttention
-from ..cache import carried_cache
 from ..compiled import CompiledStep
 from .attention import IMPLEMENTATION, divert, read_marks
 from .families import stack_limit
 from .feed_forward import feed_in_pieces
 from .irregular import hand_on_positions, keep_stock_attention, share_bias_table
 from .sites import attention_modules, find_sites
+from .turn_hooks import after_turn, before_turn, carry_rope_deltas, tokens_of
 
 
 class AttachedModelMixin:
@@ -60,9 +60,12 @@ class AttachedModelMixin:
                 owner.splat_limit = limit
                 owner.register_forward_pre_hook(check_length, with_kwargs=True)
             if site.stack.causal:
-                owner.register_forward_pre_hook(check_cache_room, with_kwargs=True)
+                owner.register_forward_pre_hook(before_turn, with_kwargs=True)
+                owner.register_forward_hook(after_turn, with_kwargs=True)
             if site.stack.path and site.stack.causal:  # only: irregular
                 owner.register_forward_pre_hook(hand_on_positions, with_kwargs=True)
+        for holder in (module for module in self.modules() if "rope_deltas" in vars(module)):
+            carry_rope_deltas(holder)
         self.take_over_attention()  # only: irregular
         self.build_layers()
         cached = (site for site in sites if site.stack.causal and site.layer in config.splat_layers)
@@ -200,24 +203,9 @@ def checking_length(forward: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-def _tokens_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    return next((x for x in (kwargs.get("inputs_embeds"), *args[:1], kwargs.get("input_ids")) if x is not None), None)
-
-
-def check_cache_room(trunk: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A forward pre-hook that refuses more tokens than a static cache can take, before any layer has changed."""
-    tokens = _tokens_of(args, kwargs)
-    if tokens is None or torch.compiler.is_compiling():
-        return
-    for cache in carried_cache(kwargs).values():
-        layers = getattr(cache, "self_attention_cache", cache).layers
-        if first := next((layer for layer in layers if getattr(layer, "is_splat", False)), None):
-            first.check_room(tokens.shape[1])
-
-
 def check_length(trunk: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """A forward pre-hook that names the position limit."""
-    tokens = _tokens_of(args, kwargs)
+    tokens = tokens_of(args, kwargs)
     if tokens is None or torch.compiler.is_compiling():
         return
     host, limit, positions = trunk.config.get_text_config(), trunk.splat_limit, kwargs.get("position_ids")

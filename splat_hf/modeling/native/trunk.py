@@ -22,6 +22,7 @@ from ...ops.codes import signed_code, unit_vectors
 from ...ops.position import check_columns, check_mask, document_starts, live_tokens, neighbour_indices, zero_padding
 from ...ops.precision import span_length, state_dtype
 from ..cache import state_layer
+from ..turns import check_turn, note_turn
 from .bidirectional import SplatAttention
 from .causal import CausalSplatAttention
 from .codebook import CodebookLayer, join_tokens, split_tokens
@@ -209,12 +210,14 @@ class NativeModel(NativePreTrainedModel):
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = self._prepare_cache(past_key_values if cache is None else cache, use_cache)
         live = self._live(attention_mask, hidden, cache)
+        check_turn(self, cache, attention_mask, hidden.shape[1])
         hidden = zero_padding(hidden, live)
         context: dict[str, Any] = {"position_ids": position_ids}
         if cache is not None:
             context["cache"] = cache
         for layer, kind in zip(self.layers, self.config.layer_types, strict=True):
             hidden = layer(hidden, attention_mask=live if kind == "linear_attention" else attention_mask, **context)
+        note_turn(self, cache, hidden if input_ids is None else input_ids, attention_mask, None)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden), **{CACHE_NAME: cache})
 
     def _prepare_cache(self, cache: Cache | None, use_cache: bool | None) -> Cache | None:

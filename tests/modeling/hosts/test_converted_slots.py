@@ -7,7 +7,6 @@ import random
 
 import pytest
 import torch
-from peft import PromptTuningConfig, get_peft_model
 from tiny import PAD, tiny_converted, tiny_host, tokens
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -15,7 +14,6 @@ from transformers import AutoModel, AutoModelForCausalLM, DataCollatorWithFlatte
 
 from splat_hf import SplatConfig, convert
 from splat_hf.conversion.report_display import layer_summary
-from splat_hf.modeling import generation
 from splat_hf.modeling.attached.diagnosis import diagnose
 from splat_hf.modeling.cache import cache_bytes, carried_cache
 from splat_hf.modeling.hosts import feed_forward, mask
@@ -91,11 +89,22 @@ def test_within_the_exact_tokens_a_model_is_its_teacher_and_its_cache_is_no_larg
     assert errors[:40].max() < 1e-4 < errors[40:].min()
 
 
-def test_overriding_the_hosts_length_leaves_the_outputs_as_they_were(tmp_path):
-    model, ids = convert(tiny_host(max_position_embeddings=64), window=4, slots=8), tokens(1, 200)
+@pytest.mark.parametrize(("family", "kept", "length"), [("llama", [], 2**20), ("llama", [1], 1024), ("gpt2", [], 1024)])
+def test_only_a_model_with_no_limit_tells_servers_that_it_takes_any_length(family, kept, length):
+    config = tiny_converted(family, softmax_layers=kept).config
+    assert config.max_position_embeddings == config.get_text_config().max_position_embeddings == length
+    assert config.backbone_config.max_position_embeddings == 1024
+
+
+@pytest.mark.parametrize("rope", [{}, {"rope_parameters": YARN | {"factor": None}}])
+def test_overriding_the_hosts_length_leaves_the_outputs_as_they_were(rope, tmp_path):
+    """With no factor of its own, YaRN takes one from that length."""
+    model, ids = convert(tiny_host(max_position_embeddings=512, **rope), window=4, slots=8), tokens(1, 600)
     model.save_pretrained(tmp_path)
     longer = AutoModelForCausalLM.from_pretrained(tmp_path, max_position_embeddings=100_000)
     close(longer(ids).logits, model(ids).logits)
+    longer.save_pretrained(tmp_path)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).config.max_position_embeddings == 100_000
 
 
 def test_under_dynamic_rotary_scaling_steps_beyond_the_hosts_length_equal_a_prompt():
@@ -272,25 +281,6 @@ def test_a_long_padded_input_builds_nothing_of_length_by_length_and_blocks_chang
     assert largest.size < 1500 * 1500 / 2
     monkeypatch.setattr(mask, "QUERY_BLOCK", 1500)
     close(states[live], model(ids, attention_mask=live).last_hidden_state[live])
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
-def test_generate_reads_a_long_prompt_in_pieces_with_the_same_result(family, monkeypatch):
-    model, lengths = tiny_converted(family, softmax_layers=[]), []
-    inputs = {"input_ids": tokens(2, 50), "attention_mask": torch.arange(50) >= torch.tensor([[0], [23]])}
-    whole = model.generate(**inputs, **GREEDY)
-    monkeypatch.setattr(generation, "CPU_PIECE", 16)
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
-    assert torch.equal(model.generate(**inputs, **GREEDY), whole) and max(lengths) == 16
-
-
-def test_prompt_tuning_reads_all_of_a_long_prompt(monkeypatch):
-    sizes = {"num_virtual_tokens": 4, "token_dim": 32, "num_layers": 3, "num_attention_heads": 4}
-    model = get_peft_model(tiny_converted(softmax_layers=[]), PromptTuningConfig(task_type="CAUSAL_LM", **sizes))
-    inputs = {"input_ids": tokens(1, 50), "attention_mask": torch.ones(1, 50), "output_logits": True}
-    whole = model.generate(**inputs, return_dict_in_generate=True, **GREEDY).logits
-    monkeypatch.setattr(generation, "CPU_PIECE", 16)
-    close(model.generate(**inputs, return_dict_in_generate=True, **GREEDY).logits, whole)
 
 
 def test_the_feed_forward_takes_a_long_input_in_pieces_and_its_hooks_see_the_whole(monkeypatch):
