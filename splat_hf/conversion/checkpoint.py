@@ -13,7 +13,7 @@ from accelerate.utils import broadcast_object_list
 
 from ..configuration.stacks import is_decoder
 from .calibration import open_calibration, sample_calibration
-from .pipeline import train_conversion, what_to_train
+from .pipeline import train_conversion
 from .recipe import Recipe
 from .report import Report
 from .report_display import save_report
@@ -26,6 +26,7 @@ from .source import (
     load_preprocessor,
     save_companions,
 )
+from .trainable import what_to_train
 from .workspace import Workspace, check_output
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..configuration.stacks import is_decoder, stack_config, stacks_of
-from ..modeling.hosts.families import input_kind
 from .answers import answer_length, answered, encoded
 from .attach import attach
 from .distillation import distil
@@ -19,8 +18,8 @@ from .extension import extend_positions
 from .importance import head_importance, measure_importance
 from .inputs import Batch, Calibration
 from .recipe import Recipe, choosable_layers
-from .survey import survey
 from .teacher import as_teacher, fast_matmuls, one_stack, outputs, splat_sites
+from .trainable import what_to_train
 from .transfer import STEP_TOKENS, transfer
 from .workspace import Workspace
 
@@ -28,21 +27,6 @@ from .workspace import Workspace
 TRANSFER_SHARE, MOST_TRANSFER_TOKENS = 2 / 3, 65_536
 MOST_ANSWERS = 32  # rows for an encoder-decoder's decoder, which are sampled a token at a time
 BATCH_STATES = 2**26  # numbers in the hidden states of a decoder's batch: a scorer learns best from many rows at once
-
-
-def what_to_train(host: PreTrainedModel, recipe: Recipe) -> str | None:
-    """What distillation changes. None skips it."""
-    offloaded = any(parameter.is_meta for parameter in host.parameters())
-    if offloaded and recipe.train not in (None, "splat"):
-        raise ValueError(f"train={recipe.train!r} cannot change weights that device_map offloads. Use train='splat'.")
-    survey(host.config)
-    # Whisper's answers gain more from a longer transfer than from distilling its encoder. T5 was not compared so.
-    needless = (is_decoder(host.config) or host.config.is_encoder_decoder) and not recipe.max_length
-    # A task's head was fitted to the weights as they are, and then keeps its answers on inputs that fit the window.
-    tuned = type(host).__name__.endswith(("Classification", "QuestionAnswering", "MultipleChoice"))
-    kept = offloaded or tuned or recipe.max_length  # a longer table must leave short inputs as they were
-    # At the rate that suits a text encoder, an image encoder ends further from its teacher than a plain window does.
-    return recipe.train or (None if needless else "full" if input_kind(host.config) == "text" and not kept else "splat")
 
 
 def train_conversion(

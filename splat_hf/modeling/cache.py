@@ -91,7 +91,10 @@ class SplatCacheLayer(CacheLayerMixin):
         """The state, copied if autograd or an earlier `inference_mode` forbids changing it in place."""
         if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
             return self.state
-        if any(tensor.is_inference() or tensor.grad_fn is not None for tensor in tensors_of(self.state).values()):
+        if self.state is None:
+            return None
+        written = self.state.values() if isinstance(self.state, dict) else (self.state.keys, self.state.values)
+        if any(tensor.is_inference() or tensor.grad_fn is not None for tensor in written):
             self.state = _mapped(self.state, Tensor.clone)
         return self.state
 

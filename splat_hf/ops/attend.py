@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import dropout
+from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from .layout import is_free_to_read
 from .precision import no_autocast, state_dtype
@@ -117,6 +117,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, softmax: Sof
     if fuses_on_cpu(query, softmax) and not bias.requires_grad:
         return fused_attend(query, key, value, bias, softmax)
     return plain_attend(query, key, value, bias, softmax)
+
+
+def attend_one(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Each head's one query on all the keys [B, H, M, D]. A group is one run of queries, so its keys are read once."""
+    grouped = query.reshape(key.shape[0], key.shape[1], -1, key.shape[3])
+    return scaled_dot_product_attention(grouped, key, value, scale=scale).reshape(query.shape)
 
 
 def by_distance(table: Tensor, distance: Tensor) -> Tensor:

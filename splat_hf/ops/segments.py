@@ -128,14 +128,31 @@ def _read_on_cpu(
 ) -> Read:
     """One call of the CPU's kernel for each head, or one for all while they are alike."""
     heads = len(sizes)
-    by_head = list(zip(*lengths.tolist(), strict=True))
+    by_row = lengths.tolist()
+    by_head = list(zip(*by_row, strict=True))
     if len(set(sizes)) == 1 and len(set(by_head)) == 1:
         shape = len(keys), heads, sizes[0], -1
         return _read_alike(query, keys.view(shape), values.view(shape), by_head[0], softmax)
+    if query.shape[2] == 1 and by_row.count(by_row[0]) == len(by_row):
+        return _read_step(query, keys, values, sizes, by_row[0], softmax)
     queries = query.chunk(heads, dim=1)
     segments = (x.unsqueeze(1).split_with_sizes(sizes, dim=2) for x in (keys, values))
     reads = [_read_alike(*head, softmax) for head in zip(queries, *segments, by_head, strict=True)]  # type: ignore[call-arg]
     return _joined(reads, dim=1)
+
+
+def _read_step(
+    query: Tensor, keys: Tensor, values: Tensor, sizes: Sequence[int], used: Sequence[int], softmax: Softmax
+) -> Read:
+    """A decode step of rows that are alike, in the fewest calls: each costs as much as reading a short head."""
+    rows, query_heads, _, width = query.shape
+    cuts = [part for size, length in zip(sizes, used, strict=True) for part in (length, size - length)]
+    queries = query.reshape(rows, len(sizes), 1, -1, width).unbind(1)
+    own_keys = keys.unsqueeze(1).split_with_sizes(cuts, dim=2)[::2]
+    own_values = values.unsqueeze(1).split_with_sizes(cuts, dim=2)[::2]
+    reads = [fused_attend(*head, None, softmax) for head in zip(queries, own_keys, own_values, strict=True)]
+    output, log_total = _joined(reads, dim=1)
+    return output.reshape(query.shape), log_total.reshape(rows, query_heads, 1, 1)
 
 
 def _read_alike(query: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int], softmax: Softmax) -> Read:

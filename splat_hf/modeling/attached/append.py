@@ -43,6 +43,10 @@ class Target(NamedTuple):
         entries = state.keys.view(-1, width), state.values.view(-1, width), state.positions.view(-1)
         return cls(*entries, state.parts, places.flatten(), lengths, shift)
 
+    def moved_on(self) -> "Target":
+        """The target of the next single token."""
+        return Target(self.keys, self.values, self.positions, self.parts, self.places + 1, self.lengths + 1, self.shift)
+
 
 def append(target: Target, tokens: Tokens, call: HostCall) -> Read:
     """Write the tokens into the target, in place, and return their queries' exact read, [B, Hq, T, ·]."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ...configuration.attached import AttachedOptions
-from ...ops.attend import Softmax
+from ...ops.attend import Softmax, attend_one
 from ...ops.layout import Layout, RowFacts, upload
 from ...ops.precision import cast, matmul_dtype
 from ...ops.rotary import Rotary
@@ -53,6 +53,21 @@ class Step(NamedTuple):
     ranks: Tensor | None = None  # [B, 1], for a compiled step whose host gives no positions
 
 
+class Onward(NamedTuple):
+    """Between two boundaries a decode step decides nothing, and only moves the last one's target on."""
+
+    steps: int  # that may still follow
+    target: Target
+    has_evicted: bool
+
+
+class KeptReaders(NamedTuple):
+    """Decode steps share their readers until the next boundary, or until what those were made from changes."""
+
+    source: tuple[object, ...]
+    readers: Readers
+
+
 class CausalAttachedAttention(FadingMemory):
     def __init__(
         self,
@@ -66,8 +81,7 @@ class CausalAttachedAttention(FadingMemory):
         super().__init__(query_heads, key_heads, head_dim, options, reach)
         self.budget = budget
         self.scorer = None if options.slot_shares is None else Scorer(key_heads, head_dim)
-        # Decode steps share their readers until the next boundary, or until what those were made from changes.
-        self.kept_readers: tuple[tuple[object, ...], Readers] | None = None
+        self.kept_readers: KeptReaders | None = None
         self.reset_parameters()
 
     @torch.no_grad()
@@ -97,8 +111,10 @@ class CausalAttachedAttention(FadingMemory):
         facts = call.layout.facts()
         if facts is not None and self._is_teacher(state, call, facts):
             assert not isinstance(state, Segments)
-            return self._run_teacher(key, value, call, state)
+            return self._run_teacher(query, key, value, call, state)
         tokens = Tokens.of(query, key, value, call)
+        if isinstance(state, Segments) and _goes_onward(state, tokens, facts):
+            return self._step_onward(tokens, state, call)
         if facts is None:
             output, state = self._run_traced(tokens, self._segments(state, value, value.device), call)
         else:
@@ -134,13 +150,15 @@ class CausalAttachedAttention(FadingMemory):
         return counts_up and facts.live_counts is None and not call.cache.is_compileable
 
     def _run_teacher(
-        self, key: Tensor, value: Tensor, call: HostCall, prefix: Prefix | None
+        self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, prefix: Prefix | None
     ) -> tuple[Tensor, Prefix | None]:
         assert call.teacher is not None
         if call.cache is None:
             return self._trained_in_part(call.teacher()), None
         earlier = ([], []) if prefix is None else ([cast(prefix.keys, key.dtype)], [cast(prefix.values, value.dtype)])
         prefix = Prefix(self.budget, torch.cat([*earlier[0], key], dim=2), torch.cat([*earlier[1], value], dim=2))
+        if query.shape[2] == 1 and _is_plain(call):
+            return self._trained_in_part(attend_one(query, prefix.keys, prefix.values, call.softmax.scaling)), prefix
         return self._trained_in_part(call.teacher(prefix.keys, prefix.values)), prefix
 
     def _trained_in_part(self, output: Tensor) -> Tensor:
@@ -221,10 +239,24 @@ class CausalAttachedAttention(FadingMemory):
         state = self.make_room(state, tokens.length, call.rotary, keep_valid=recording)
         if torch.is_grad_enabled():
             state = state.with_own_entries()
-        memory = state.memory if state.has_evicted() else None
-        readers = None if memory is None else self.readers(tokens.key, call.rotary, is_step=tokens.length == 1)
-        step = Step(Target.of(state, tokens.length, is_shifted(state, call.rotary)), memory, readers)
-        return self.step(step, tokens.placed_after(state.count), call), state.advanced(live_counts)
+        target = Target.of(state, tokens.length, is_shifted(state, call.rotary))
+        has_evicted = state.has_evicted()
+        after = state.advanced(live_counts)
+        if tokens.length == 1 and bool(live_counts.all()):
+            after.onward = Onward(state.free_steps() - 1, target, has_evicted)
+        return self._append(target, has_evicted, tokens, state, call), after
+
+    def _step_onward(self, tokens: Tokens, state: Segments, call: HostCall) -> tuple[Tensor, Segments]:
+        steps, target, has_evicted = state.onward
+        after = state.stepped()
+        after.onward = Onward(steps - 1, target.moved_on(), has_evicted)
+        return self._append(after.onward.target, has_evicted, tokens, state, call), after
+
+    def _append(self, target: Target, has_evicted: bool, tokens: Tokens, state: Segments, call: HostCall) -> Tensor:
+        step = Step(target, None, None)
+        if has_evicted:
+            step = Step(target, state.memory, self.readers(tokens.key, call.rotary, is_step=tokens.length == 1))
+        return self.step(step, tokens.placed_after(state.count), call)
 
     def room_for_step(self, state: Prefix | Segments, rotary: Rotary | None) -> Segments:
         """The state from which a compiled step can append one token."""
@@ -309,11 +341,26 @@ class CausalAttachedAttention(FadingMemory):
         dtype = matmul_dtype(like)
         if torch.compiler.is_compiling():
             return Readers(self.address(QUERIES, like, rotary), self.gate(dtype))
-        versions = [x._version for x in self._parameters.values() if x is not None and not x.is_inference()]
-        source = dtype, like.device, versions
+        parameters = [x for x in self._parameters.values() if x is not None]
         is_kept = is_step and not torch.is_grad_enabled()
-        if is_kept and self.kept_readers is not None and self.kept_readers[0] == source:
-            return self.kept_readers[1]
+        # Weights that were loaded under `inference_mode` count no versions.
+        versions = [] if parameters[0].is_inference() else [x._version for x in parameters]
+        source = is_kept, dtype, like.device, versions
+        if self.kept_readers is not None and self.kept_readers.source == source:
+            return self.kept_readers.readers
         readers = Readers(self.address(QUERIES, like, rotary), self.gate(dtype))
-        self.kept_readers = (source, readers) if is_kept else None
+        self.kept_readers = KeptReaders(source, readers) if is_kept else None
         return readers
+
+
+def _goes_onward(state: Segments, tokens: Tokens, facts: RowFacts | None) -> bool:
+    """Whether these tokens are one more decode step like the last."""
+    if state.onward is None or not state.onward.steps or facts is None or torch.is_grad_enabled():
+        return False
+    is_live_step = tokens.length == 1 and facts.live_counts is None and facts.starts is None
+    return is_live_step and tokens.value.dtype == state.values.dtype
+
+
+def _is_plain(call: HostCall) -> bool:
+    """Whether the host's attention is a softmax over dot products, and no more."""
+    return call.bias is None and call.extra is None and call.softmax.softcap is None and not call.softmax.dropout

@@ -64,7 +64,10 @@ def by_head(x: Tensor, matrices: Tensor) -> Tensor:
 
     Broadcasting would copy the matrices for each row, so the rows of a decode step take the place of the tokens.
     """
-    if isinstance(x.shape[2], int) and x.shape[2] == 1:
+    rows, _, length, _ = x.shape
+    if isinstance(rows, int) and rows == 1:
+        return x.squeeze(0).bmm(matrices).unsqueeze(0)
+    if isinstance(length, int) and length == 1:
         return x.squeeze(2).transpose(0, 1).bmm(matrices).transpose(0, 1).unsqueeze(2)
     return x @ matrices
 

@@ -7,7 +7,8 @@ Shapes: B rows, H key/value heads, N entries of a row, D head width, K anchors.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +44,7 @@ class Segments:
 
         a head's segment:  [ sinks | slots | the window | the block being filled | unused ]
 
-    Every tensor has the rows first. The last four stay on the host, so that no decision waits for the device.
+    Every tensor has the rows first. The four counts stay on the host, so that no decision waits for the device.
     """
 
     budget: Budget
@@ -58,6 +59,8 @@ class Segments:
     scored: Tensor  # [B]: how many of those have been scored
     tidied: Tensor  # [B]: the last boundary at which the row was tidied
     held: Tensor  # [B, H]: the entries that each segment uses
+    # A decode step leaves its `Onward` here for the next. Any other change of the state drops it.
+    onward: Any = field(default=None, init=False, repr=False)
 
     @classmethod
     def empty(
@@ -153,7 +156,22 @@ class Segments:
 
     def advanced(self, live_counts: Tensor) -> "Segments":
         """The state that holds the tokens just written after each segment's own: `live_counts` [B] in each row."""
-        return replace(self, count=self.count + live_counts, held=self.held + live_counts.unsqueeze(1))
+        return self._with_counts(self.count + live_counts, self.held + live_counts.unsqueeze(1))
+
+    def stepped(self) -> "Segments":
+        """`advanced` by one token in every row."""
+        return self._with_counts(self.count + 1, self.held + 1)
+
+    def _with_counts(self, count: Tensor, held: Tensor) -> "Segments":
+        """Several times faster than `replace`, which each layer would call for each token."""
+        state = object.__new__(Segments)
+        vars(state).update(vars(self), count=count, held=held, onward=None)
+        return state
+
+    def free_steps(self) -> int:
+        """How many single tokens every row of a tidy state can take, before it is tidied or needs more room."""
+        room = (size - used for row in self.held.tolist() for size, used in zip(self.parts.sizes, row, strict=True))
+        return min(*room, *map(self.budget.until_tidying, self.count.tolist()))
 
     def select_rows(self, rows: Tensor) -> "Segments":
         return self.with_tensors({name: x[upload(rows, x.device)] for name, x in self.tensors().items()})
