@@ -116,7 +116,7 @@ class SplatCacheLayer(CacheLayerMixin):
             for tensor in (self.seen, *(state.values() if isinstance(state, dict) else ())):
                 torch._dynamo.mark_static_address(tensor)
 
-    def _in_place(self, state: State | ValueState) -> State | ValueState:
+    def _in_place(self, state: Any) -> Any:
         if not isinstance(state, dict):
             return state
         for name, tensor in state.items():
@@ -161,8 +161,10 @@ class SplatCacheLayer(CacheLayerMixin):
         self.check_crop(tokens_to_remove)
         excess = -int(tokens_to_remove)
         while excess:
-            self.state, run, length = self.history.pop()
-            self.seen = self.seen - length
+            state, run, length = self.history.pop()
+            # A compiled step may have made that copy, and would overwrite it when it runs again.
+            self.state = state if self.static_length is None else self._in_place(state)
+            self.seen -= length
             kept = max(length - excess, 0)
             excess = max(excess - length, 0)
             if kept and run is not None:

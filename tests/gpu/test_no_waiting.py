@@ -1,6 +1,6 @@
 """No layer reads a value back from the device. These need no GPU, and use one if there is one.
 
-A converted model does so before its first layer, to learn which tokens are padding or start a document.
+A model does so before its first layer and after its last, to learn which tokens are padding or start a document.
 """
 
 import contextlib
@@ -95,7 +95,7 @@ def test_no_native_model_waits(marked):
     model, cache = SplatForCausalLM(config).eval(), {}
     with on_device():
         model, tokens = moved(model), torch.ones(2, 22, dtype=torch.long)
-        with no_waiting():
+        with no_waiting_in_layers(model) if REAL else no_waiting():
             for columns, marks in calls(marked):
                 output = model(tokens[:, columns], use_cache=True, **marks, **cache)
                 cache = carried_cache(output)

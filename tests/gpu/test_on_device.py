@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from gpu_device import DEVICE, assert_near, needs_device
-from tiny import tiny_converted, tokens
+from tiny import tiny_converted, tiny_host, tokens
 from transformers import DynamicCache
 
 from splat_hf import CausalSplatAttention, DeltaFormerAttention, SplatAttention
@@ -73,6 +73,21 @@ def test_a_converted_model_gets_the_gradients_of_the_cpu():
     model.to(DEVICE)(prompt.to(DEVICE), labels=prompt.to(DEVICE)).loss.backward()
     for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
         assert_near(ours.grad, theirs.grad, 1e-2)
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_wide_uneven_heads_in_bf16_give_the_logits_and_gradients_of_the_cpu(width):
+    """On CUDA these take flash attention, in prompts and in steps."""
+    host, prompt = tiny_host(head_dim=width, num_hidden_layers=2, initializer_range=0.05), tokens(2, 60)
+    model = tiny_converted(host=host, softmax_layers=[]).bfloat16()
+    exact = copy.deepcopy(model).double()
+    (expected := exact(prompt, labels=prompt)).loss.backward()
+    model.to(DEVICE)(prompt.to(DEVICE), labels=prompt.to(DEVICE)).loss.backward()
+    assert_near(*(torch.cat([x.grad.flatten() for x in each.parameters()]) for each in (model, exact)), 0.1)
+    with torch.no_grad():
+        cache = carried_cache(model(prompt[:, :50].to(DEVICE), use_cache=True))
+        steps = [model(token, **cache).logits for token in prompt[:, 50:].to(DEVICE).split(1, dim=1)]
+    assert_near(torch.cat(steps, dim=1), expected.logits[:, 50:], 0.1)
 
 
 def test_a_static_cache_generates_what_a_dynamic_one_does():

@@ -62,6 +62,10 @@ class Segments:
     # A decode step leaves its `Onward` here for the next. Any other change of the state drops it.
     onward: Any = field(default=None, init=False, repr=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """`onward` holds views of the entries, which a pickle would turn into tensors of their own."""
+        return vars(self) | {"onward": None}
+
     @classmethod
     def empty(
         cls, budget: Budget, sizes: Sequence[int], value: Tensor, anchors: int, host: torch.device = HOST

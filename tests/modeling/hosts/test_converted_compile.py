@@ -112,3 +112,25 @@ def test_a_static_cache_is_allocated_outside_any_compiled_call():
         assert not compiled
         call(input_ids=tokens(1, 1), **{name: cache})
     assert compiled
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 0, "sinks": 0}])
+@torch.no_grad()
+def test_a_compiled_step_that_is_taken_back_leaves_the_state_where_the_graph_expects_it(options):
+    """On CUDA, `generate` learns a step late that it should have stopped. It records, and crops that step."""
+    model, graphs = tiny_converted(host=tiny_host(num_hidden_layers=2), **options), []
+    call, ids = model.get_compiled_call(CompileConfig(**counting(graphs))), tokens(1, 16)
+    held = StaticCache(model.config, max_cache_len=16)
+    cache = dict.fromkeys(carried_cache(model(ids[:, :1])), held)
+    model(ids[:, :10], **cache)
+    layer = held.layers[0]
+    fixed = [layer.seen, *(layer.state.values() if options else ())]
+    held.activate_past_recording()
+    for place in range(10, 16):
+        position = torch.tensor([[place]])
+        call(input_ids=position * 0, position_ids=position, **cache)
+        held.crop(-1)
+        logits = call(input_ids=ids[:, place : place + 1].clone(), position_ids=position, **cache).logits
+        held.crop(0)
+    assert_close(logits, model(ids).logits[:, -1:], atol=1e-4, rtol=1e-4)
+    assert graphs and layer.seen is fixed[0] and (not options or layer.state["memory"] is fixed[1])

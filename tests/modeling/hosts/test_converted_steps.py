@@ -1,6 +1,7 @@
 """What a decode step keeps between calls, when something else happens between them."""
 
 import copy
+import pickle
 from itertools import pairwise
 
 import pytest
@@ -38,6 +39,12 @@ def test_a_conversation_goes_on_after_another_that_ran_in_another_dtype(model):
     with torch.autocast("cpu"):
         read(model, DynamicCache(), 0, 30, 31)
     assert_close(read(model, cache, 31, 32), read(model, DynamicCache(), 0, 32), atol=1e-4, rtol=1e-4)
+
+
+def test_a_cache_that_is_pickled_between_two_steps_goes_on(model):
+    read(model, cache := DynamicCache(), 0, 20, 21)
+    twin = pickle.loads(pickle.dumps(cache))
+    assert_close(read(model, twin, *range(21, 31)), read(model, DynamicCache(), 0, 30), atol=1e-4, rtol=1e-4)
 
 
 def test_a_full_static_cache_is_an_error(model):
