@@ -14,7 +14,7 @@ class Stack(NamedTuple):
     heads: int
     key_heads: int
     path: str = ""  # how the name of its list of layers ends  # only: irregular
-    limit: int | None = None  # the tokens for which it has learned positions  # only: irregular
+    limit: int | None = None  # the tokens for which it has learned positions
     unturned: Sequence[int] = ()  # its layers with no rotary  # only: irregular
     config: str = ""  # the name of its sub-config  # only: irregular
     reads: str = "text"  # or "images", or "audio"  # only: irregular

@@ -93,9 +93,10 @@ class SplatCacheLayer(CacheLayerMixin):
             return self.state
         if self.state is None:
             return None
-        written = self.state.values() if isinstance(self.state, dict) else (self.state.keys, self.state.values)
-        if any(tensor.is_inference() or tensor.grad_fn is not None for tensor in written):
-            self.state = _mapped(self.state, Tensor.clone)
+        for tensor in self.state.values() if isinstance(self.state, dict) else (self.state.keys, self.state.values):
+            if tensor.grad_fn is not None or tensor.is_inference():
+                self.state = _mapped(self.state, Tensor.clone)
+                break
         return self.state
 
     def store(self, state: State | ValueState, length: int) -> None:
@@ -251,6 +252,12 @@ def empty_cache(cache: Cache) -> None:
             layer.is_initialized = False
 
 
+def _check_other_layers(cache: Cache) -> None:
+    for layer in cache.layers:
+        if not (hasattr(layer, "crop") and getattr(layer, "is_croppable", True)):
+            raise ValueError(f"This cache cannot crop, since it holds a {type(layer).__name__}. Use a dynamic cache.")
+
+
 def _extend_stock_cache() -> None:
     """Two methods of `Cache` pass a call to each layer in turn, which is not enough. Other caches behave as before."""
     stock_crop, stock_activate = Cache.crop, Cache.activate_past_recording
@@ -266,6 +273,8 @@ def _extend_stock_cache() -> None:
                 return empty_cache(cache)
             if hasattr(layer, "check_crop"):  # the layers of a 0.3.0 checkpoint's own code check as they crop
                 layer.check_crop(count)
+        if count and first_splat_layer(cache) is not None:
+            _check_other_layers(cache)
         return stock_crop(cache, *args, **kwargs)
 
     @functools.wraps(stock_activate)

@@ -4,6 +4,7 @@ The graph only appends one token. All that depends on a count is done here first
 tidied, the segments grow if they must, and each layer is told where its token goes.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -73,7 +74,7 @@ class CompiledStep:
         self.any_length = any_length
         causal = (module for module in attention_modules(model) if module.splat_site.stack.causal)
         self.modules = [module for module in causal if module.splat is not None]
-        self.buffers = vars(model).setdefault("_compiled_buffers", [Buffers() for _ in self.modules])
+        self.by_thread = vars(model).setdefault("_compiled_buffers", threading.local())
         self.limit = min(getattr(module, "splat_limit", torch.inf) for module in model.modules())
         self.prefix = "decoder_" if self.model.config.is_encoder_decoder else ""
 
@@ -87,7 +88,7 @@ class CompiledStep:
         live_counts = self._live_counts(cache, len(tokens), mask, positions)
         if live_counts is None:
             return self.eager(**kwargs)
-        check_turn(self.model.base_model, cache, mask, 1)
+        check_turn(self.model.base_model, cache, mask, tokens)
         output = self._run_graph(layers, kwargs)
         for layer in layers:
             if layer.record_past:
@@ -99,8 +100,10 @@ class CompiledStep:
     def _run_graph(self, layers: list[SplatCacheLayer], kwargs: dict[str, Any]) -> Any:
         seen = layers[0].seen
         rotaries: dict[Any, Any] = {}
+        if not hasattr(self.by_thread, "buffers"):  # each thread has its own, as it has its own CUDA graphs
+            self.by_thread.buffers = [Buffers() for _ in self.modules]
         try:
-            for module, layer, buffers in zip(self.modules, layers, self.buffers, strict=True):
+            for module, layer, buffers in zip(self.modules, layers, self.by_thread.buffers, strict=True):
                 _prepare(module, layer, buffers, rotaries)
             return self.compiled(**(_without_length(kwargs, layers) if self.any_length else kwargs))
         finally:
@@ -119,7 +122,9 @@ class CompiledStep:
     def _live_counts(self, cache: Any, rows: int, mask: Any, positions: Tensor | None) -> Tensor | None:
         """1 for each row whose token is live, and 0 for padding. None if the graph cannot take these tokens."""
         marks = current_marks(cache)
-        if marks is None or marks.seen >= self.limit or (positions is None and self.any_length):
+        if marks is None or len(marks.rows) != rows or marks.seen >= self.limit:
+            return None
+        if positions is None and self.any_length:
             return None
         if mask is None and not self.any_length and any(row.padding for row in marks.rows):
             return None

@@ -12,7 +12,7 @@ from .cache import DRAFT_TOKENS, SplatCacheLayer, carried_cache, empty_cache, fi
 from .compiled import CompiledStep
 from .matmul import wide_matmuls
 from .turns import (
-    check_adapters,
+    check_padding,
     check_turn,
     current_marks,
     disagreeing_row,
@@ -94,7 +94,7 @@ class SplatGenerationMixin:
             if self.config.is_encoder_decoder or inputs.get("input_ids") is None:
                 return compiled(**inputs)
             tokens, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
-            check_turn(self.base_model, _cache_in(inputs), mask, tokens.shape[1])
+            check_turn(self.base_model, _cache_in(inputs), mask, tokens)
             output = compiled(**inputs)
             note_turn(self.base_model, _cache_in(inputs), tokens, mask, positions)
             return output
@@ -105,11 +105,13 @@ class SplatGenerationMixin:
         """A mask that has changed for cached tokens is met by reading the whole sequence again, if that is given."""
         cache, mask = _cache_in(model_kwargs), model_kwargs.get("attention_mask")
         marks = None if self.config.is_encoder_decoder else current_marks(cache)
-        if marks is not None:
-            check_adapters(self.base_model, marks)
-            is_whole = input_ids.shape[1] > marks.seen and (mask is None or mask.shape[1] == input_ids.shape[1])
-            if is_whole and marks.is_text and disagreeing_row(marks, mask) is not None:
-                empty_cache(cache)
+        length = input_ids.shape[1]
+        is_whole = marks is not None and length > marks.seen and (mask is None or mask.shape[1] == length)
+        if marks is not None and is_whole and disagreeing_row(marks, mask) is not None:
+            check_turn(self.base_model, cache, None, input_ids[:, marks.seen :])  # before the cache is given up
+            if not marks.is_text:
+                check_padding(marks, mask)
+            empty_cache(cache)
         return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kw)  # type: ignore[misc]
 
     def _sample(

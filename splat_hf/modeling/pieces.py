@@ -48,8 +48,16 @@ def _piece_ends(model: Any, given: dict[str, Any]) -> list[int]:
     if length <= size or not _may_split(model, given, length):
         return []
     first_end = max(size, _media_end(model, given, length), _switch_length(model.config))
+    if not _are_known_ids(model, given.get("input_ids"), first_end):
+        return []
     ends = range(first_end, length - given["logits_to_keep"] + 1, size)
     return [*ends, length]
+
+
+def _are_known_ids(model: Any, ids: Tensor | None, first: int) -> bool:
+    """Whether the embedding takes every id from column `first` on, and so no later piece would fail."""
+    size = model.config.get_text_config(decoder=True).vocab_size
+    return ids is None or bool(((ids[:, first:] >= 0) & (ids[:, first:] < size)).all())
 
 
 def _may_split(model: Any, given: dict[str, Any], length: int) -> bool:
@@ -62,6 +70,8 @@ def _may_split(model: Any, given: dict[str, Any], length: int) -> bool:
         return False
     if given.get("use_cache") is False or (cache is None and not given.get("use_cache")):
         return False
+    if mask is not None and given.get("position_ids") is None and hasattr(model.base_model, "rope_deltas"):
+        return False  # Qwen2.5-VL would make a later piece's positions for the whole mask
     total = length + (0 if cache is None else int(cache.get_seq_length()))
     if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= total):
         return False
@@ -92,8 +102,12 @@ def _is_shared(name: str, value: Any) -> bool:
     return name == "attention_mask" or not isinstance(value, Tensor | dict | list | tuple)
 
 
+def has_media(given: dict[str, Any]) -> bool:
+    return not all(name in TOKEN_AXES or _is_shared(name, value) or not len(value) for name, value in given.items())
+
+
 def _media_end(model: Any, given: dict[str, Any], length: int) -> int:
-    if all(name in TOKEN_AXES or _is_shared(name, value) or not len(value) for name, value in given.items()):
+    if not has_media(given):
         return 0
     ids = [x for x in (getattr(model.config, name, None) for name in MEDIA_IDS) if x is not None]
     if not ids or given.get("input_ids") is None:

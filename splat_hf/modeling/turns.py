@@ -31,6 +31,9 @@ def active_adapters(model: nn.Module) -> str:
     """The names and scales of the adapters that now take part in the model's function."""
     active = set()
     for module in adapted_modules(model):
+        hooks = (getattr(hook, "keywords", {}) for hook in reversed(module._forward_pre_hooks.values()))
+        if by_row := next((given["adapter_names"] for given in hooks if "adapter_names" in given), None):
+            return f"adapter_names={list(by_row)}"  # peft hands this argument of a call to its layers by such hooks
         scales = getattr(module, "scaling", None) or {}
         active |= {f"{name} (scale {scales[name]:g})" if name in scales else name for name in adapters_in_use(module)}
     return ", ".join(sorted(active))
@@ -53,13 +56,16 @@ def padding_in(mask: Tensor, columns: int) -> list[Runs]:
     return [tuple(own) for own in runs]
 
 
-def mask_of(marks: Marks, length: int, device: torch.device) -> Tensor:
-    """The mask of the cached tokens, and of `length` live ones after them."""
-    mask = torch.ones(len(marks.rows), marks.seen + length, dtype=torch.bool, device="cpu")
+def remembered_mask(cache: Cache | None, tokens: Tensor) -> Tensor | None:
+    """For a call that gives no mask: that of the cached tokens, if some are padding, and of these live ones."""
+    marks = None if torch.compiler.is_compiling() else current_marks(cache)
+    if marks is None or not any(row.padding for row in marks.rows):
+        return None
+    mask = torch.ones(len(marks.rows), marks.seen + tokens.shape[1], dtype=torch.bool, device="cpu")
     for index, row in enumerate(marks.rows):
         for first, end in row.padding:
             mask[index, first:end] = False
-    return mask.to(device)
+    return mask.to(tokens.device)
 
 
 def disagreeing_row(marks: Marks, mask: Tensor | None) -> int | None:
@@ -71,21 +77,32 @@ def disagreeing_row(marks: Marks, mask: Tensor | None) -> int | None:
     return next((index for index, (row, padding) in pairs if row.padding != padding), None)
 
 
-def check_turn(trunk: nn.Module, cache: Cache | None, mask: Tensor | None, length: int) -> None:
-    """Refuse `length` new tokens that one plain pass over the whole conversation would treat otherwise."""
+def needs_check(cache: Cache | None) -> bool:
+    """Not in a trace, and not in the steps of a generation, which follow from its first call."""
     layer = None if torch.compiler.is_compiling() else first_splat_layer(cache)
-    if layer is None:
+    return layer is not None and not (layer.generation is not None and layer.generation.has_begun)
+
+
+def check_turn(trunk: nn.Module, cache: Cache | None, mask: Tensor | None, tokens: Tensor) -> None:
+    """Refuse new tokens that one plain pass over the whole conversation would treat otherwise."""
+    rows, length = tokens.shape[:2]
+    if not torch.compiler.is_compiling() and (layer := first_splat_layer(cache)) is not None:
+        layer.check_room(length)
+    if not needs_check(cache) or (marks := current_marks(cache)) is None:
         return
-    layer.check_room(length)
-    if (layer.generation is not None and layer.generation.has_begun) or (marks := current_marks(cache)) is None:
-        return
+    if rows != len(marks.rows):
+        raise ValueError(f"This cache holds {len(marks.rows)} row(s), and the call has {rows}. Pass as many.")
     check_adapters(trunk, marks)
-    covers_the_past = mask is not None and mask.ndim == 2 and mask.shape[1] >= marks.seen + length
-    if covers_the_past and (row := disagreeing_row(marks, mask)) is not None:
+    if mask is not None and mask.ndim == 2 and mask.shape[1] >= marks.seen + length:
+        check_padding(marks, mask)
+
+
+def check_padding(marks: Marks, mask: Tensor | None) -> None:
+    if (row := disagreeing_row(marks, mask)) is not None:
+        runs = ", ".join(f"{first} to {end - 1}" for first, end in marks.rows[row].padding) or "none"
         raise ValueError(
-            f"attention_mask has changed for cached tokens of row {row}, whose padding was in the columns "
-            f"{list(marks.rows[row].padding)}, from each first to before each second. A splat state cannot unread a "
-            "token. Keep that part of the mask, or start from an empty cache."
+            f"attention_mask has changed for cached tokens of row {row}, whose columns of padding are: {runs}. A "
+            "splat state cannot unread a token. Mask just those columns, or start from an empty cache."
         )
 
 

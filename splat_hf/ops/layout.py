@@ -82,6 +82,8 @@ class Layout:
 
     def facts(self) -> RowFacts | None:
         """None in a trace, whose tensors have no values. Only the first call waits for the device."""
+        if "facts" in self.shared and not torch.compiler.is_compiling():
+            return self.shared["facts"]
         marks = [x for x in (self.live, self.positions) if x is not None]
         if torch.compiler.is_compiling() or not all(is_readable(x) for x in marks):
             return None

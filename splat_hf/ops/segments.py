@@ -21,7 +21,7 @@ from torch.nn.functional import pad
 from .attend import UNSEEN, Read, Softmax, by_distance, fused_attend, fuses_on_cpu, hiding, plain_attend
 from .layout import upload
 from .precision import state_dtype
-from .segments_cuda import fuses_on_cuda, read_on_cuda
+from .segments_cuda import MOST_SEQUENCES, fuses_on_cuda, read_on_cuda
 
 MOST_SCORES = 2**27  # that the plain form holds at once
 FULL_TILE = 192  # queries from which the CPU's kernel works on wide tiles
@@ -71,14 +71,40 @@ def read_segments(
         keys, values: entries that are not in use must be finite.
         lengths: int32 [R, H], the entries that each segment uses. Each is at least C.
     """
-    if bias is None and fuses_on_cuda(query, softmax):
+    if bias is None and fuses_on_cuda(query, softmax) and lengths.numel() <= MOST_SEQUENCES:
         return read_on_cuda(query, keys, values, parts.edges, lengths, parts.longest, softmax.scaling)
     fused = bias is None and fuses_on_cpu(query, softmax)
     if fused and torch.compiler.is_compiling():
         return _read_opaquely(query, keys, values, parts.edges, lengths, softmax.scaling)
     if fused:
         return _read_on_cpu(query, keys, values, parts.sizes, lengths, softmax)
+    is_step = not torch.compiler.is_exporting() and query.shape[2] == 1
+    if is_step and (torch.compiler.is_compiling() or not query.is_cpu):
+        return read_whole_rows(query, keys, values, parts.edges, lengths, softmax, bias)
     return plain_read(query, keys, values, parts.sizes, lengths, softmax, bias)
+
+
+def read_whole_rows(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    edges: Tensor,
+    lengths: Tensor,
+    softmax: Softmax,
+    bias: DistanceBias | None = None,
+) -> Read:
+    """A step with no fused kernel: each head's one query meets the whole row, and a mask hides the other heads.
+
+    That wastes products, but its launches do not grow with the heads, and one compiled graph serves every size.
+    """
+    heads = lengths.shape[1]
+    in_segment = torch.arange(keys.shape[1], device=keys.device) - edges[:heads].unsqueeze(1)
+    visible = (in_segment >= 0) & (in_segment < lengths.unsqueeze(2))
+    added = hiding(visible, query).repeat_interleave(query.shape[1] // heads, dim=1)
+    if bias is not None:
+        added = added + by_distance(bias.table, bias.key_positions - bias.query_positions).transpose(0, 1)
+    output, log_total = plain_attend(query.squeeze(2), keys, values, added, softmax)
+    return output.unsqueeze(2), log_total.unsqueeze(2)
 
 
 def plain_read(

@@ -15,6 +15,7 @@ from torch import Tensor
 from .attend import Read, Softmax, fold_total_gradient
 
 WIDEST_HEAD = 256
+MOST_SEQUENCES = 2**15 - 1  # an axis of a launch has 65,535 places, and backward takes two for each sequence
 
 
 @torch.compiler.assume_constant_result

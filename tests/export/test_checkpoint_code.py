@@ -29,6 +29,7 @@ SavingMixin.train = lambda self, mode=True: _train(self, mode).requires_grad_(Fa
 ALONE = """
 import torch, transformers
 
+GREEDY = {"max_new_tokens": 8, "do_sample": False}
 results = {}
 for name, (auto, ids) in torch.load("inputs.pt").items():
     load = lambda name, auto=auto: getattr(transformers, auto).from_pretrained(name, trust_remote_code=True)
@@ -40,7 +41,9 @@ for name, (auto, ids) in torch.load("inputs.pt").items():
     results[name] = {
         "logits": torch.stack([first(ids).logits, second(ids).logits]),
         "trunk": load(name, "AutoModel")(ids).last_hidden_state,
-        "text": second.generate(ids, max_new_tokens=8, do_sample=False) if "Causal" in auto else ids,
+        "text": second.generate(ids, **GREEDY) if "Causal" in auto else ids,
+        "drafted": second.generate(ids[:1], prompt_lookup_num_tokens=2, **GREEDY) if "Causal" in auto else ids,
+        "length": second.config.get_text_config().max_position_embeddings,
         "weights": dict(second.state_dict()),
         "trains": any(weight.requires_grad for weight in first.parameters()),
     }
@@ -70,7 +73,7 @@ def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
     models = {kind.replace(" ", "-"): build(kind) for kind in KINDS}
     models |= {"renamed-keys": tiny_converted("gpt_neox"), "a/out": tiny_converted(), "b/out": tiny_converted()}
-    models["tabled"] = build(TABLED)
+    models |= {"tabled": build(TABLED), "any-length": tiny_converted(softmax_layers=[])}
     inputs = dict.fromkeys(models, IDS)
     for released in RELEASED.iterdir():
         name = f"released/{released.name}"
@@ -98,6 +101,8 @@ def test_without_the_package_each_kind_loads_generates_and_saves_again(alone):
         assert_close(found["weights"], dict(model.state_dict()), atol=0, rtol=0)
         if model.can_generate():
             assert torch.equal(found["text"], model.generate(ids, max_new_tokens=8, do_sample=False))
+            assert torch.equal(found["drafted"], model.generate(ids[:1], max_new_tokens=8, do_sample=False))
+        assert found["length"] == model.config.max_position_embeddings
         assert {file.suffix for file in (folder / f"{name}-again").glob("[!.]*")} == {".py", ".json", ".safetensors"}
 
 

@@ -121,3 +121,21 @@ def test_an_input_that_is_too_long_is_refused_before_any_piece_is_read(limit, mo
     with pytest.raises((ValueError, RuntimeError), match=limit):
         model(tokens(1, 50), logits_to_keep=1, **{name: cache})
     assert int(cache.get_seq_length()) == 5
+
+
+def test_an_unknown_id_in_a_later_piece_is_refused_before_any_piece_is_read(monkeypatch):
+    monkeypatch.setattr(pieces, "CPU_PIECE", 16)
+    model, ids = MODELS["splat"](), tokens(1, 50)
+    cache = carried_cache(model(ids[:, :5], use_cache=True))
+    ids[0, 40] = 999
+    with pytest.raises(IndexError):
+        model(ids, logits_to_keep=1, **cache)
+    assert next(iter(cache.values())).get_seq_length() == 5
+
+
+def test_a_host_that_makes_its_positions_from_the_whole_mask_takes_a_long_forward_pass(monkeypatch):
+    model, ids = tiny_converted("qwen2_5_vl", AutoModelForImageTextToText), tokens(1, 70) % (IMAGE - 1)
+    ids[:, 6], ids[:, 7:23] = IMAGE - 1, IMAGE
+    inputs = {"pixel_values": torch.randn(64, 24), "image_grid_thw": torch.tensor([[1, 8, 8]])}
+    inputs |= {"mm_token_type_ids": (ids == IMAGE).long(), "attention_mask": torch.ones_like(ids)}
+    in_pieces(monkeypatch, model, lambda: model(ids, use_cache=True, logits_to_keep=1, **inputs))

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import IMAGE, PAD, tiny_converted, tiny_host, tiny_tokenizer, tokens
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.testing import assert_close
-from transformers import AutoModelForImageTextToText, DynamicCache, PreTrainedTokenizerFast
+from transformers import AutoModelForImageTextToText, DynamicCache, PreTrainedTokenizerFast, StaticCache
 
 from splat_hf import SplatConfig, SplatForCausalLM
 from splat_hf.modeling import cache as cache_module
@@ -39,6 +39,7 @@ MODELS = {
 }
 MORE_MODELS = MODELS | {
     "sliding": lambda: tiny_converted("gemma3_text", softmax_layers=[]),
+    "wrapper": lambda: tiny_converted("llava", AutoModelForImageTextToText),
     "no window": lambda: tiny_converted(window=0, sinks=0),
     "compiled": lambda: compiled(tiny_converted(host=tiny_host(num_hidden_layers=1), softmax_layers=[])),
 }
@@ -80,9 +81,9 @@ def test_a_second_turn_after_one_row_stopped_early_gives_each_rows_result_alone(
 
 
 @pytest.mark.parametrize("hidden", [[], [3, 22]], ids=["the pads shown", "other tokens hidden"])
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [*MODELS, "wrapper"])
 def test_generate_follows_a_mask_that_has_changed_for_cached_tokens(kind, hidden):
-    first = first_turn_that_ends_early(model := MODELS[kind]())
+    first = first_turn_that_ends_early(model := MORE_MODELS[kind]())
     text = torch.cat([first.sequences, tokens(2, 5, seed=1)], dim=1)
     mask = torch.ones_like(text).index_fill(1, torch.tensor(hidden, dtype=torch.long), 0)
     inputs = {"input_ids": text, "attention_mask": mask, "max_new_tokens": 2} | LOGITS
@@ -100,8 +101,44 @@ def test_forward_refuses_such_a_mask_and_changes_nothing(kind):
     close(read(model, ids[:, 30:], attention_mask=mask, **cache)[0], model(ids).logits[:, 30:])
 
 
-def test_with_no_mask_cached_padding_stays_padding_in_every_layer():
-    model, ids, mask = MODELS["hybrid"](), tokens(2, 31), torch.arange(31) >= torch.tensor([[0], [9]])
+def test_a_chat_with_an_image_is_not_read_again_without_it():
+    model, ids = MORE_MODELS["wrapper"](), tokens(1, 31) % IMAGE
+    ids[:, 7:23] = IMAGE
+    _, cache = read(model, ids[:, :30], pixel_values=torch.ones(1, 3, 24, 24), attention_mask=ids[:, :30] != ids[0, 0])
+    with pytest.raises(ValueError, match="columns of padding are: 0 to 0"):
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, **cache)
+
+
+REFUSALS = {
+    "covers 1 tokens": lambda model, cache: read(model, tokens(1, 1), attention_mask=torch.ones(1, 1), **cache),
+    "not a 4-D one": lambda model, cache: read(model, tokens(1, 1), attention_mask=torch.ones(1, 1, 1, 31), **cache),
+    "holds 1 row": lambda model, cache: read(model, tokens(2, 1), **cache),
+    "other slots": lambda model, cache: read(tiny_converted(softmax_layers=[0], slots=9), tokens(1, 1), **cache),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSALS)
+def test_a_refused_call_reaches_no_layer(cause):
+    model, ids = MODELS["hybrid"](), tokens(1, 31)
+    _, cache = read(model, ids[:, :30])
+    with pytest.raises(ValueError, match=cause):
+        REFUSALS[cause](model, cache)
+    close(read(model, ids[:, 30:], **cache)[0], model(ids).logits[:, 30:])
+
+
+def test_a_static_cache_with_sliding_layers_refuses_a_crop():
+    model, ids = MORE_MODELS["sliding"](), tokens(1, 31)
+    cache = dict.fromkeys(read(model, ids[:, :1])[1], held := StaticCache(model.config, max_cache_len=40))
+    held.activate_past_recording()
+    read(model, ids[:, :30], **cache)
+    with pytest.raises(ValueError, match="Use a dynamic cache"):
+        held.crop(-5)
+    close(read(model, ids[:, 30:], **cache)[0], model(ids).logits[:, 30:])
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "native"])
+def test_with_no_mask_cached_padding_stays_padding_in_every_layer(kind):
+    model, ids, mask = MODELS[kind](), tokens(2, 31), torch.arange(31) >= torch.tensor([[0], [9]])
     _, cache = read(model, ids[:, :30], attention_mask=mask[:, :30])
     close(read(model, ids[:, 30:], **cache)[0], model(ids, attention_mask=mask).logits[:, 30:])
 
@@ -195,6 +232,15 @@ def test_a_cache_and_its_file_belong_to_the_adapter_that_filled_them(tmp_path):
         model.load_cache(tmp_path / "chat")
     for each in (cache, dict.fromkeys(cache, model.load_cache(tmp_path / "chat"))):
         close(read(model, ids[:, 30:], **each)[0], model(ids).logits[:, 30:])
+
+
+def test_a_cache_belongs_to_the_adapters_that_were_named_for_its_rows():
+    model, ids = with_two_adapters(), tokens(2, 31)
+    _, cache = read(model, ids[:, :30], adapter_names=["a", "b"])
+    with pytest.raises(ValueError, match="other adapters"):
+        read(model, ids[:, 30:], adapter_names=["b", "a"], **cache)
+    got, _ = read(model, ids[:, 30:], adapter_names=["a", "b"], **cache)
+    close(got, model(ids, adapter_names=["a", "b"]).logits[:, 30:])
 
 
 def test_two_conversations_with_images_keep_their_own_positions(tmp_path):

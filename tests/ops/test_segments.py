@@ -42,10 +42,20 @@ def test_the_fused_and_the_plain_read_match_the_definition_with_gradients(seed, 
     want = one_query_at_a_time(*leaves, sizes, lengths, 0.4)
     directions = [torch.randn_like(x) for x in want]
     want_grads = torch.autograd.grad(want, leaves, directions)
-    fused = segments.read_segments(*leaves, segments.partition(sizes, rows, CPU, CPU), lengths, Softmax(0.4))
-    for got in fused, segments.plain_read(*leaves, sizes, lengths, Softmax(0.4)):
+    parts, rest = segments.partition(sizes, rows, CPU, CPU), (lengths, Softmax(0.4))
+    forms = [segments.read_segments(*leaves, parts, *rest), segments.plain_read(*leaves, sizes, *rest)]
+    for got in forms + ([segments.read_whole_rows(*leaves, parts.edges, *rest)] if count == 1 else []):
         assert_close(got, want)
         assert_close(torch.autograd.grad(got, leaves, directions), want_grads)
+
+
+def test_a_step_on_whole_rows_takes_a_soft_cap_and_a_position_bias():
+    torch.manual_seed(0)
+    vectors, sizes = (torch.randn(2, 4, 1, 8), torch.randn(2, 14, 8), torch.randn(2, 14, 8)), (5, 9)
+    bias = segments.DistanceBias(torch.randn(4, 7), torch.randint(9, (2, 14)), torch.tensor([[8]]))
+    rest = torch.tensor([[5, 2], [1, 9]]).int(), Softmax(0.4, softcap=1.5), bias
+    got = segments.read_whole_rows(*vectors, segments.partition(sizes, 2, CPU, CPU).edges, *rest)
+    assert_close(got, segments.plain_read(*vectors, sizes, *rest))
 
 
 @pytest.mark.parametrize("seed", range(20))

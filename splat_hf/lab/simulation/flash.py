@@ -27,6 +27,7 @@ def _check(given: dict[str, Any]) -> None:
     _require(vectors[0].shape[2] % 8 == 0 and vectors[0].shape[2] <= 256, "a head is a multiple of 8, up to 256")
     _require(all(x.dtype == torch.int32 and x.is_contiguous() for x in counts), "lengths must be contiguous int32")
     _require(len(counts[0]) == len(counts[1]), "queries and keys must have as many sequences")
+    _require(len(counts[0]) <= 2**16, "a launch has room for 65,535 sequences")
     _require(len(counts) == 2 or counts[2].shape == (len(counts[0]) - 1,), "each sequence needs one length")
     _require(given["is_causal"] and not given["dropout_p"], "only the causal form with no dropout is simulated")
 

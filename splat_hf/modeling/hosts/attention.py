@@ -10,12 +10,12 @@ from transformers.cache_utils import Cache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ...ops.attend import UNSEEN, Softmax, scores_of
-from ...ops.rotary import Angles, turn
+from ...ops.rotary import Angles, Rotary, turn
 from ..attached.layer import HostCall
 from ..cache import SplatCacheLayer, state_layer
 from .irregular import bias_block, mask_of_all, regular_call
-from .mask import LazyMask, document_positions
-from .sites import Site, runs_splat
+from .mask import NOT_2D, LazyMask, document_positions
+from .sites import runs_splat
 
 # The registries are global, and a process may hold checkpoints that carry different versions of this code.
 IMPLEMENTATION = f"splat_{zlib.crc32(__name__.encode()):08x}"
@@ -33,11 +33,16 @@ def divert(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             f"The backbone's attention was switched to {module.config._attn_implementation!r}, which would turn splat "
             "off. Call `set_attn_implementation` on the Splat model itself."
         )
-    # Found by type, since its name differs between hosts and between Transformers versions.
-    caches = [value for value in (*args, *kwargs.values()) if isinstance(value, Cache)]
-    args = tuple(None if isinstance(value, Cache) else value for value in args)
-    kwargs = {name: None if isinstance(value, Cache) else value for name, value in kwargs.items()}
-    kwargs["splat_cache"] = state_layer(caches[0], module.splat_site.layer) if caches else None
+    # Found by type, since its name and its place differ between hosts and between Transformers versions.
+    kwargs = kwargs | {"splat_cache": None}
+    for name, value in kwargs.items():
+        if isinstance(value, Cache):
+            kwargs[name] = None
+            kwargs["splat_cache"] = state_layer(value, module.splat_site.layer)
+    for place, value in enumerate(args):
+        if isinstance(value, Cache):
+            args = (*args[:place], None, *args[place + 1 :])
+            kwargs["splat_cache"] = state_layer(value, module.splat_site.layer)
     if module.splat_site.stack.path:  # only: irregular
         return args, kwargs
     kwargs["splat_angles"] = None if module.splat_site.stack.causal else kwargs.get("position_embeddings")
@@ -58,14 +63,8 @@ def read_marks(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         mask.is_padded()
 
 
-def attention(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    """A decoder's layer decides by counts on the host, so a compiler leaves it out of its graph where it can."""
-    if torch.compiler.is_compiling() and _is_better_eager(module, kwargs.get("splat_cache")):
-        return _eager_attention(module, *args, **kwargs)
-    return _attention(module, *args, **kwargs)
-
-
 def _is_better_eager(module: Any, cache: SplatCacheLayer | None) -> bool:
+    """A decoder's layer decides by counts on the host, so a compiler leaves it out of its graph where it can."""
     if torch.compiler.is_exporting() or not (runs_splat(module) and hasattr(module.splat, "budget")):
         return False
     return (cache is None or cache.step is None) and _may_break_graph()
@@ -77,7 +76,7 @@ def _may_break_graph() -> bool:
     return not torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph
 
 
-def _attention(
+def attention(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -89,14 +88,13 @@ def _attention(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Query [B, Hq, T, D], key and value [B, H, T, D] to the output [B, T, Hq, D] and, if eager, the weights."""
+    if torch.compiler.is_compiling() and _is_better_eager(module, kwargs.get("splat_cache")):
+        return _eager_attention(module, query, key, value, attention_mask, dropout, scaling, softcap, **kwargs)
     site = module.splat_site
     if attention_mask is None and site.stack.path:  # only: irregular
         attention_mask = mask_of_all(query, key, site.stack.causal and not site.cross)
     if not isinstance(attention_mask, LazyMask):
-        raise ValueError(
-            "A converted model takes a 2-D attention_mask, not a 4-D one. "
-            "To pack documents into a row, restart position_ids at 0 for each."
-        )
+        raise ValueError(NOT_2D)
     attention_mask.earlier = kwargs.get("splat_earlier")
     softmax = Softmax(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
     if site.stack.path:  # only: irregular
@@ -105,35 +103,32 @@ def _attention(
     if not runs_splat(module):
         return softmax_attention(module, query, key, value, attention_mask, position_ids, softmax)
     layout = attention_mask.layout(query.device, position_ids)
-    call = HostCall(layout, softmax, cache=kwargs["splat_cache"])
-    if site.embedding is not None:
-        call = _with_rotary(call, site, query, kwargs["splat_angles"])
+    rotary = None if site.embedding is None else layout.once("rotary", lambda: site.rotary(query))
+    angles = None
+    if rotary is not None and kwargs["splat_angles"] is not None:
+        angles = layout.once("angles", lambda: _for_turning(kwargs["splat_angles"], rotary))
 
     def teacher(keys: Tensor = key, values: Tensor = value) -> Tensor:
         queries = query
-        if call.angles is not None:
-            cos, sin = (x.unsqueeze(1) for x in call.angles)
+        if angles is not None:
+            cos, sin = (x.unsqueeze(1) for x in angles)
             queries = turn(query, cos, sin)
             keys = turn(keys, cos, sin)
         output, _ = softmax_attention(module, queries, keys, values, attention_mask, position_ids, softmax)
         return output.transpose(1, 2)
 
     layer = module.splat if isinstance(site.mode, str) else site.mode
-    output = layer(query, key, value, call._replace(teacher=teacher))
+    output = layer(query, key, value, HostCall(layout, softmax, rotary, kwargs["splat_cache"], teacher, angles))
     return output.transpose(1, 2).contiguous(), None
 
 
-_eager_attention = torch.compiler.disable(_attention)
+_eager_attention = torch.compiler.disable(attention)
 
 
-def _with_rotary(call: HostCall, site: Site, query: Tensor, host_angles: Angles | None) -> HostCall:
-    """The call with the host's rotary and, if those were taken from the host, its angles in the form of `turn`."""
-    rotary = call.layout.once("rotary", lambda: site.rotary(query))
-    if host_angles is None:
-        return call._replace(rotary=rotary)
+def _for_turning(host_angles: Angles, rotary: Rotary) -> Angles:
+    """The angles that were taken from an encoder's host, in the form of `turn`."""
     cos, sin = host_angles
-    angles = call.layout.once("angles", lambda: (cos, sin * rotary.frequencies.sign().to(sin.dtype)))
-    return call._replace(rotary=rotary, angles=angles)
+    return cos, sin * rotary.frequencies.sign().to(sin.dtype)
 
 
 def _irregular_attention(

@@ -11,12 +11,26 @@ from transformers.masking_utils import sdpa_mask
 from ...ops.layout import Layout, is_readable, upload
 
 QUERY_BLOCK = 512
+NOT_2D = (
+    "A converted model takes a 2-D attention_mask, not a 4-D one. "
+    "To pack documents into a row, restart position_ids at 0 for each."
+)
 
 
 def document_positions(given: dict[str, Any]) -> Tensor | None:
     """The positions [B or 1, T] that count tokens, if the host has any."""
     found = (given.get(name) for name in ("position_ids", "splat_positions"))
     return next((positions for positions in found if positions is not None and positions.ndim == 2), None)
+
+
+def check_mask(mask: Tensor, seen: int, length: int) -> None:
+    if mask.ndim != 2:
+        raise ValueError(NOT_2D)
+    if mask.shape[1] < seen + length:
+        raise ValueError(
+            f"attention_mask covers {mask.shape[1]} tokens, but there are {seen} cached and {length} new ones. "
+            "Pass the mask of the whole sequence."
+        )
 
 
 class Earlier(NamedTuple):
@@ -73,11 +87,7 @@ class LazyMask:
         length = self.arguments["q_length"]
         if isinstance(self.offset, Tensor):
             return per_token[:, self.offset + torch.arange(length, device=per_token.device)]
-        if per_token.shape[1] < self.offset + length:
-            raise ValueError(
-                f"attention_mask covers {per_token.shape[1]} tokens, but there are {self.offset} cached and {length} "
-                "new ones. Pass the mask of the whole sequence."
-            )
+        check_mask(per_token, self.offset, length)
         return per_token[:, self.offset : self.offset + length]
 
     def blocks(self, position_ids: Tensor | None, fused: bool, whole: bool) -> Iterator[tuple[slice, slice, Any]]:

@@ -22,7 +22,7 @@ from .families import stack_limit
 from .feed_forward import feed_in_pieces
 from .irregular import hand_on_positions, keep_stock_attention, share_bias_table
 from .sites import attention_modules, find_sites
-from .turn_hooks import after_turn, before_turn, carry_rope_deltas, tokens_of
+from .turn_hooks import after_turn, before_turn, carry_rope_deltas, hand_on_ids, tokens_of
 
 
 class AttachedModelMixin:
@@ -62,6 +62,8 @@ class AttachedModelMixin:
             if site.stack.causal:
                 owner.register_forward_pre_hook(before_turn, with_kwargs=True)
                 owner.register_forward_hook(after_turn, with_kwargs=True)
+                if hasattr(config.backbone_config, "text_config") and not config.is_encoder_decoder:
+                    self.base_model.register_forward_pre_hook(hand_on_ids, with_kwargs=True)
             if site.stack.path and site.stack.causal:  # only: irregular
                 owner.register_forward_pre_hook(hand_on_positions, with_kwargs=True)
         for holder in (module for module in self.modules() if "rope_deltas" in vars(module)):

@@ -7,8 +7,18 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from ..marks import Marks
-from ..turns import check_turn, current_marks, keep_rope_deltas, mask_of, note_turn, restore_rope_deltas
-from .mask import Earlier, LazyMask
+from ..pieces import has_media
+from ..turns import (
+    check_turn,
+    current_marks,
+    keep_rope_deltas,
+    needs_check,
+    note_turn,
+    remembered_mask,
+    restore_rope_deltas,
+)
+from .mask import Earlier, LazyMask, check_mask
+from .sites import attention_modules, runs_splat
 
 
 def tokens_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -36,15 +46,26 @@ def before_turn(trunk: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     tokens, cache = tokens_of(args, kwargs), _cache_among(*args, *kwargs.values())
     if tokens is None or cache is None or torch.compiler.is_compiling():
         return None
-    check_turn(trunk, cache, _mask_in(kwargs), tokens.shape[1])
-    if (marks := current_marks(cache)) is None or len(marks.rows) != len(tokens):
-        return None
+    mask = _mask_in(kwargs)
+    check_turn(trunk, cache, mask, tokens)
+    if needs_check(cache):
+        _check_as_the_layers_would(trunk, cache, mask, tokens.shape[1])
     added: dict[str, Any] = {}
-    if len(args) < 2 and kwargs.get("attention_mask") is None and any(row.padding for row in marks.rows):
-        added["attention_mask"] = mask_of(marks, tokens.shape[1], tokens.device)  # cached padding stays padding
-    if kwargs.get("position_ids") is not None:
+    if len(args) < 2 and kwargs.get("attention_mask") is None:
+        added["attention_mask"] = remembered_mask(cache, tokens)
+    if kwargs.get("position_ids") is not None and (marks := current_marks(cache)) is not None:
         added["splat_earlier"] = earlier_of(marks)
-    return args, kwargs | added
+    return args, kwargs | {name: value for name, value in added.items() if value is not None}
+
+
+def _check_as_the_layers_would(trunk: nn.Module, cache: Cache, mask: Tensor | None, length: int) -> None:
+    """A splat layer refuses these too, but by then an earlier layer has taken the tokens."""
+    if mask is not None:
+        check_mask(mask, int(cache.get_seq_length()), length)
+    layers = getattr(cache, "self_attention_cache", cache).layers
+    for module in attention_modules(trunk):
+        if hasattr(module.splat, "check_budget") and runs_splat(module) and module.splat_site.layer < len(layers):
+            module.splat.check_budget(getattr(layers[module.splat_site.layer], "state", None))
 
 
 def earlier_of(marks: Marks) -> Earlier:
@@ -54,8 +75,15 @@ def earlier_of(marks: Marks) -> Earlier:
 
 
 def after_turn(trunk: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-    if not torch.compiler.is_compiling() and (tokens := tokens_of(args, kwargs)) is not None:
+    if not torch.compiler.is_compiling() and (tokens := kwargs.get("splat_ids", tokens_of(args, kwargs))) is not None:
         note_turn(trunk, _cache_after(kwargs, output), tokens, _mask_in(kwargs), kwargs.get("position_ids"))
+
+
+def hand_on_ids(wrapper: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A forward pre-hook. A wrapper gives its language model embeddings, even of a call that is only text."""
+    if torch.compiler.is_compiling() or kwargs.get("input_ids") is None or has_media(kwargs):
+        return None
+    return args, kwargs | {"splat_ids": kwargs["input_ids"]}
 
 
 def carry_rope_deltas(holder: nn.Module) -> None:

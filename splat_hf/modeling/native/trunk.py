@@ -22,7 +22,7 @@ from ...ops.codes import signed_code, unit_vectors
 from ...ops.position import check_columns, check_mask, document_starts, live_tokens, neighbour_indices, zero_padding
 from ...ops.precision import span_length, state_dtype
 from ..cache import state_layer
-from ..turns import check_turn, note_turn
+from ..turns import check_turn, note_turn, remembered_mask
 from .bidirectional import SplatAttention
 from .causal import CausalSplatAttention
 from .codebook import CodebookLayer, join_tokens, split_tokens
@@ -210,7 +210,9 @@ class NativeModel(NativePreTrainedModel):
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = self._prepare_cache(past_key_values if cache is None else cache, use_cache)
         live = self._live(attention_mask, hidden, cache)
-        check_turn(self, cache, attention_mask, hidden.shape[1])
+        check_turn(self, cache, attention_mask, hidden)
+        if attention_mask is None and set(self.config.layer_types) != {"linear_attention"}:
+            attention_mask = remembered_mask(cache, hidden)  # for the layers that keep keys
         hidden = zero_padding(hidden, live)
         context: dict[str, Any] = {"position_ids": position_ids}
         if cache is not None:

@@ -93,6 +93,16 @@ def test_decoding_that_compiles_on_a_static_cache_leaves_turns_copies_and_saving
     assert GenerationConfig.from_pretrained(tmp_path).cache_implementation is None
 
 
+def test_a_step_with_no_fused_kernel_compiles_once_as_its_segments_grow():
+    """A soft cap takes the plain read here, as fp32 does on CUDA."""
+    host = tiny_host("gemma2", num_hidden_layers=1, layer_types=["full_attention"])
+    model, graphs = tiny_converted(host=host, softmax_layers=[], slots=80), []
+    expected = [greedy(model, tokens(1, length), 8).logits for length in (60, 150)]
+    model.compile_decoding(fullgraph=True, **counting(graphs))
+    assert_close([greedy(model, tokens(1, length), 8).logits for length in (60, 150)], expected, atol=1e-4, rtol=1e-4)
+    assert len(graphs) == 1
+
+
 def test_a_compiled_step_names_the_position_limit():
     model = tiny_converted(host=tiny_host("gpt2", num_hidden_layers=1, max_position_embeddings=16), softmax_layers=[])
     model.compile_decoding(**counting([]))
