@@ -15,7 +15,11 @@ def main(argv: list[str]) -> None:
         description="Convert a Transformers checkpoint to splat attention. Run the same command again to resume it.",
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hub name or a folder")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a Hub name or a folder; a Splat model is calibrated again, with its own options as the defaults",
+    )
     add("output", metavar="OUT", type=Path, help="a new or empty folder")
     add(
         "--data",
@@ -98,12 +102,13 @@ def main(argv: list[str]) -> None:
     add("--seed", type=int, help="(default: 0)")
     options = vars(parser.parse_args(argv))
     model, output, data = (options.pop(name) for name in ("model", "output", "data"))
-    loading = [options.pop(name) for name in ("dtype", "device_map", "revision")]
+    loading = {name: options.pop(name) for name in ("dtype", "device_map", "revision")}
 
     from ..conversion.checkpoint import convert_checkpoint
-    from ..conversion.recipe import Recipe
+    from ..conversion.origin import Origin
     from ..conversion.report_display import report_text
 
-    recipe = Recipe(**{name: value for name, value in options.items() if value is not None})
-    if report := convert_checkpoint(model, output, data, recipe, *loading):
+    origin = Origin(model, **loading)
+    _, report = convert_checkpoint(origin, output, data, origin.recipe(options))
+    if report:
         print(f"\nSaved to {output}\n\n{report_text(report)}")

@@ -50,7 +50,7 @@ _STOCK = frozenset(field.name for field in dataclasses.fields(PreTrainedConfig))
     *("model_type", "auto_map", "name_or_path", "num_labels", "torch_dtype", "output_attentions", "use_cache"),
     *("attn_implementation", "experts_implementation", "quantization_config", "tokenizer_class", "finetuning_task"),
     *("pad_token_id", "bos_token_id", "eos_token_id", "sep_token_id", "cls_token_id", "mask_token_id"),
-    *("gradient_checkpointing", "max_position_embeddings"),
+    *("gradient_checkpointing", "max_position_embeddings", "scale_budget"),
 }
 
 
@@ -61,6 +61,8 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
     and writes every other attribute on the backbone. Without one it describes a native model, and has the fields of
     `NativeOptions`.
 
+    `scale_budget` says whether a converted decoder in training mode shrinks its budget until its rows evict.
+
     >>> SplatConfig(vocab_size=256, hidden_size=64, num_hidden_layers=2, num_attention_heads=4).splat_layers
     [0, 1]
     >>> SplatConfig(backbone_config={"model_type": "gpt2", "n_layer": 3}, softmax_layers=[1]).splat_layers
@@ -69,6 +71,7 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
 
     model_type = "splat"
     survey: ClassVar[Callable[[PreTrainedConfig], None]]  # only: package
+    scale_budget = True
     has_no_defaults_at_init = True
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["past_key_values", "cache"]
 
@@ -111,12 +114,15 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
             self.num_labels = kwargs["num_labels"]
         self.format_version = FORMAT_VERSION
         self.backbone_config: Any = backbone_config
+        self._saved_slots = getattr(options, "slots", None)  # `from_pretrained` sets its caller's afterwards
         mirrored = {name: getattr(self, name) for name in _MIRRORED}
         self.update(dataclasses.asdict(options) | mirrored | overrides)
         self.check()
 
     def check(self) -> None:
         """Validate the fields, which `from_pretrained(..., window=32)` and plain assignment can change."""
+        if type(self.scale_budget) is not bool:
+            raise ValueError(f"`scale_budget` is {self.scale_budget!r}. Use True or False.")
         if self.backbone_config is None:  # only: native
             NativeOptions.of(self)
             if type(length := self.max_position_embeddings) is not int or length < 1:
@@ -232,6 +238,7 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
             for name in ("_name_or_path", "architectures", "auto_map"):  # these describe the source checkpoint
                 fields["backbone_config"].pop(name, None)
         fields.pop("_read_by_host", None)
+        fields.pop("_saved_slots", None)
         # `transformers serve` loads with transformers.<the first>.
         if fields["architectures"] in (["SplatForCausalLM"], ["SplatForImageTextToText"]):
             fields["architectures"].insert(0, fields["architectures"][0].replace("Splat", "AutoModel"))

@@ -1,7 +1,6 @@
 """`convert`, the Python entry point."""
 
-import copy
-import inspect
+import dataclasses
 import os
 import random
 import tempfile
@@ -14,15 +13,19 @@ import numpy
 import torch
 from transformers import PreTrainedModel
 
+from ..configuration.attached import AttachedOptions
 from .attach import attach
+from .companions import Companions
 from .extension import extend_positions
+from .origin import Origin
 from .recipe import Recipe
-from .source import load_host, load_host_config, load_preprocessor
-from .survey import check_host, survey
+from .source import host_auto_class
+
+Location = str | os.PathLike[str]
 
 
 def convert(
-    model: PreTrainedModel | str | os.PathLike[str],
+    model: PreTrainedModel | Location,
     window: int | None = None,
     sinks: int | None = None,
     softmax_layers: int | Sequence[int] | None = None,
@@ -31,7 +34,8 @@ def convert(
     block_size: int | None = None,
     exact_tokens: int | None = None,
     max_length: int | None = None,
-    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    data: Location | Sequence[Location] | None = None,
+    output: Location | None = None,
     tokenizer: Any = None,
     revision: str | None = None,
     dtype: Any = None,
@@ -40,11 +44,15 @@ def convert(
 ) -> Any:
     """A Splat model with the weights and the head of `model`, which is left as it is.
 
-    Without `data` the splat layers are only attached, with their gates shut: the result is a plain window of `window`
-    + `slots` tokens until it is fine-tuned. With `data` they are fitted, as `splat-hf convert` does.
+    With `output` this is `splat-hf convert`: it calibrates the layers, on `data` or on text that the model samples, and
+    writes that folder. With `data` alone it calibrates them in memory. With neither they are only attached, with their
+    gates shut: the result is a plain window of `window` + `slots` tokens until it is fine-tuned or calibrated.
+
+    The result's `save_pretrained` also saves the source's tokenizer, processor and sentence-transformers files.
 
     Args:
-        model: a loaded model, a Hub name or a folder.
+        model: a loaded model, a Hub name or a folder. A Splat model is calibrated again, and keeps its host's
+            weights and every option that is not given.
         window: how many latest tokens each token attends to exactly. 0 is pure splat. By default 32 in a decoder, 64
             in an encoder, 128 in an encoder-decoder for text and 256 in Whisper.
         sinks: how many first tokens it attends to exactly as well; 4 unless `window` is 0.
@@ -57,68 +65,72 @@ def convert(
             `slots`, from 16 to 1,024.
         exact_tokens: a decoder evicts nothing, and so is its teacher, up to this many tokens. By default `sinks` +
             `slots` + `window`.
-        max_length: the tokens to which a table of learned positions is extended. Give the tokenizer this
-            `model_max_length` too.
+        max_length: the tokens to which a table of learned positions is extended.
         data: one or more files, folders or Hub data sets, of text, images or audio.
+        output: a new or empty folder, for the checkpoint with its report and card. The same call resumes it.
         tokenizer: the tokenizer or processor for `data`, if it is not stored with the model.
         revision, dtype, device_map: as in `from_pretrained`, when `model` is a name.
         options: the other fields of `Recipe`, such as `tokens`.
 
     >>> splat = convert("HuggingFaceTB/SmolLM2-135M", window=64, sinks=4, slots=512)
     """
-    sizes = {"window": window, "sinks": sinks, "softmax_layers": softmax_layers, "slots": slots}
-    sizes |= {"block_size": block_size, "exact_tokens": exact_tokens}
-    recipe = Recipe.of(**sizes, max_length=max_length, **options)
-    if data is None and (inert := sorted(options.keys() - {"num_anchors"}) + ["tokenizer"] * (tokenizer is not None)):
-        raise ValueError(f"`{inert[0]}` has no effect without `data`. Pass data to train on, or remove it.")
-    if isinstance(model, str | os.PathLike):
-        source, config = os.fspath(model), load_host_config(os.fspath(model), revision)
-    elif not isinstance(model, PreTrainedModel):
-        raise ValueError(f"Expected a Transformers model or its name, not {type(model).__name__}. Merge any adapter.")
-    elif dtype is not None or device_map is not None or revision is not None:
-        raise ValueError(
-            "`revision`, `dtype` and `device_map` have no effect on a loaded model. Pass its name, or remove them."
-        )
-    else:
-        source, config = model.name_or_path, copy.deepcopy(model.config)
-        check_host(config)
-    recipe.check_against(config, training=data is not None)
+    options |= {"window": window, "sinks": sinks, "softmax_layers": softmax_layers, "slots": slots}
+    options |= {"block_size": block_size, "exact_tokens": exact_tokens, "max_length": max_length}
+    origin = Origin(model, revision, dtype, device_map, tokenizer)
+    if data is None and output is None:
+        return _attached(origin, options)
+    with _keeping_random_state():
+        return _calibrated(origin, origin.recipe(options), data, output)
 
-    def host() -> PreTrainedModel:
-        loaded = isinstance(model, PreTrainedModel)
-        found = _copy_of(model) if loaded else load_host(source, revision, config, dtype, device_map)
-        survey(found.config)
-        return found
 
-    if data is None:
-        untrained = host()
-        if max_length:
-            extend_positions(untrained, max_length)
-        return attach(untrained, **recipe.attached_options(config, measured=False))
+def _attached(origin: Origin, options: dict[str, Any]) -> Any:
+    if origin.earlier is not None:
+        raise ValueError("This model is already converted. To calibrate it again, pass `data` or `output`.")
+    recipe = origin.recipe(options)
+    attaching = {field.name for field in dataclasses.fields(AttachedOptions)} | {"max_length"}
+    if inert := sorted(options.keys() - attaching) + ["tokenizer"] * (origin.tokenizer is not None):
+        raise ValueError(f"`{inert[0]}` has no effect without `data` or `output`. Pass either, or remove it.")
+    recipe.check_against(origin.config, training=False)
+    host = origin.host()
+    if recipe.max_length:
+        extend_positions(host, recipe.max_length)
+    model = attach(host, **recipe.attached_options(origin.config, measured=False))
+    model.companions = origin.companions(recipe)
+    return model
 
-    # These need the training tools, which `import splat_hf` does not load.
+
+def _calibrated(
+    origin: Origin, recipe: Recipe, data: Location | Sequence[Location] | None, output: Location | None
+) -> Any:
+    from .checkpoint import convert_checkpoint  # it needs the training tools, which `import splat_hf` does not load
+
+    sources = [os.fspath(name) for name in ([data] if isinstance(data, str | os.PathLike) else data or [])]
+    if output is None:
+        model = _calibrated_in_memory(origin, recipe, sources)
+        model.companions = origin.companions(recipe)
+        return model
+    model, _ = convert_checkpoint(origin, Path(output), sources, recipe)
+    if model is None:  # an earlier run was killed while it moved the finished files
+        model = host_auto_class(origin.config).from_pretrained(output, device_map=origin.device_map)
+    # It is that checkpoint now, which is where peft and TRL look for it.
+    model.name_or_path = model.config.name_or_path = os.fspath(output)
+    model.companions = Companions(os.fspath(output), None, origin.config, None, None)
+    return model
+
+
+def _calibrated_in_memory(origin: Origin, recipe: Recipe, sources: list[str]) -> Any:
     from accelerate import PartialState
 
     from .calibration import open_calibration
     from .pipeline import train_conversion
     from .workspace import Workspace
 
-    sources = [os.fspath(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
-    calibration = open_calibration(sources, tokenizer or load_preprocessor(source, revision, config), config, recipe)
-    teacher = host()
-    if isinstance(model, str | os.PathLike) and device_map is None:
-        teacher.to(PartialState().device)
-    with tempfile.TemporaryDirectory() as folder, _keeping_random_state():
-        return train_conversion(teacher, lambda attached: calibration, recipe, Workspace(Path(folder), {}))
-
-
-def _copy_of(model: PreTrainedModel) -> PreTrainedModel:
-    """A dispatched model has wrappers around `to` and its like, and their copies would still act on the original."""
-    copied = copy.deepcopy(model)
-    for name, value in vars(model).items():
-        if inspect.isfunction(value) and getattr(getattr(value, "__wrapped__", None), "__self__", None) is model:
-            delattr(copied, name)
-    return copied
+    recipe.check_against(origin.config, training=True)
+    calibration = open_calibration(sources, origin.preprocessor(), origin.config, recipe)
+    host = origin.host(PartialState().device)
+    with tempfile.TemporaryDirectory() as folder:
+        workspace = Workspace(Path(folder), {})
+        return train_conversion(host, lambda attached: calibration, origin.training_of(host, recipe), workspace)
 
 
 @contextmanager

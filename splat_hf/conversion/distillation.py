@@ -17,12 +17,14 @@ from transformers import Trainer
 
 from ..configuration.stacks import is_decoder, stacks_of
 from ..data.tokens import interleave
+from ..modeling.hosts.scaling import SCALED
 from ..training.arguments import OneDeviceArguments
 from ..training.checkpoints import latest_checkpoint
 from ..training.lora import linear_layers, lora_config, merged
 from .extension import in_chunks
 from .inputs import Batch, Calibration
-from .teacher import as_teacher, bounded_activations, gradient_scale, mismatch, outputs, splat_sites
+from .logits import divergence, head_inputs
+from .teacher import as_teacher, bounded_activations, gradient_scale, mismatch, outputs, predicted_ids, splat_sites
 from .transfer import STEP_TOKENS, one_cycle, parameter_groups
 
 SPLAT_RATE = 2e-3
@@ -65,13 +67,21 @@ class Distiller(nn.Module):
         weight = next(weight for name, weight in self.model.named_parameters() if f"model.{name}" not in self.trained)
         half = weight.dtype in (torch.float16, torch.bfloat16) and bool(self.originals)
         with torch.autocast(weight.device.type, weight.dtype) if half else nullcontext():
+            writes = predicted_ids(self.model, batch) is not None
+            read = partial(head_inputs if writes else outputs, self.model)
             if teaching:
-                return in_chunks(partial(outputs, self.model), batch, self.limit)
+                return in_chunks(read, batch, self.limit)
             target = self._teach(batch)
-            loss = mismatch(outputs(self.model, batch), target, batch) * gradient_scale(weight.dtype)
+            scale = gradient_scale(weight.dtype)
+            # On a row that fits its budget a decoder is its teacher, and would have nothing to learn.
+            student = read(batch | {SCALED: True} if is_decoder(self.model.config.backbone_config) else batch)
+            loss = (
+                divergence(self.model, student, target, scale) if writes else mismatch(student, target, batch) * scale
+            )
         return {"loss": loss.to(next(iter(batch.values())).device)}  # Trainer wants it where it put the batch
 
     def _teach(self, batch: Batch) -> Tensor:
+        """The teacher's hidden states or, of a language model, what its head reads."""
         for adapter in self.adapters:
             adapter.disable_adapter_layers()
         with as_teacher(self.model):
@@ -116,14 +126,12 @@ class _Stream(IterableDataset):
 
 
 def distil(model: Any, calibration: Calibration, tokens: int, train: str, folder: Path, seed: int) -> None:
-    """Train `model` in place on about `tokens` tokens, from the last checkpoint in `folder` if there is one."""
+    """Train `model` in place on about `tokens` tokens, for at least a step, from any checkpoint in `folder`."""
     state = PartialState()
     writes = model.can_generate() and is_decoder(model.config.backbone_config)
     stream = _Stream(calibration, calibration.length if writes else max(STEP_TOKENS, calibration.length), seed)
     step_tokens = stream.mean_tokens()
-    steps = tokens // (step_tokens * state.num_processes)
-    if not steps:
-        return
+    steps = max(tokens // (step_tokens * state.num_processes), 1)
     torch.manual_seed(seed)  # a LoRA starts from random numbers
     distiller = Distiller(model, train, calibration.limit)
     groups = parameter_groups(distiller.splat_layers, SPLAT_RATE)

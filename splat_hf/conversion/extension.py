@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import AutoModel, PreTrainedConfig
 
 from ..configuration.stacks import is_decoder
 from ..modeling.hosts.families import input_kind, position_limit
@@ -29,6 +29,27 @@ def check_extension(host: PreTrainedConfig, max_length: int) -> None:
         raise ValueError(
             f"`max_length` is {max_length}, but this model takes {limit} tokens already. Use a greater one."
         )
+    if name := _square_buffer(host):
+        raise ValueError(
+            f"`max_length` cannot extend this {host.model_type} model: its buffer `{name}` has length × length "
+            f"entries, which would be {max_length**2:,} each time that it is loaded. Remove it."
+        )
+
+
+def _square_buffer(host: PreTrainedConfig) -> str | None:
+    """The name of a buffer that grows with the table along two of its axes, if there is one."""
+
+    def buffers(more_rows: int) -> dict[str, Tensor]:
+        config = copy.deepcopy(host)
+        config.max_position_embeddings += more_rows
+        with torch.device("meta"):
+            return dict(AutoModel.from_config(config).named_buffers())
+
+    shorter = buffers(0)
+    for name, longer in buffers(1).items():
+        if sum(old != new for old, new in zip(shorter[name].shape, longer.shape, strict=True)) > 1:
+            return name
+    return None
 
 
 def extend_positions(host: Any, max_length: int) -> None:
@@ -37,14 +58,25 @@ def extend_positions(host: Any, max_length: int) -> None:
 
     limit = position_limit(host.config)
     assert limit is not None
+    if max_length == limit:  # it is calibrated again
+        return
     rows = host.config.max_position_embeddings + max_length - limit
     config = copy.deepcopy(host.config)
     config.max_position_embeddings = rows
     with init_empty_weights(include_buffers=False):
         longer = type(host)(config)
+    original = getattr(host.config, "splat_chunks", [limit])[0]
     # A chunk's first and last places belong to its special tokens.
-    chunk = limit if is_decoder(host.config) else min(limit, CHUNK)
-    repeated = 1 + (torch.arange(limit, max_length) - (limit - 1)) % (chunk - 2)
+    chunk = original if is_decoder(host.config) else min(original, CHUNK)
+    repeated = 1 + (torch.arange(limit, max_length) - (original - 1)) % (chunk - 2)
+    _take_longer_tensors(host, longer, repeated - limit)
+    host.config.max_position_embeddings = rows
+    host.config.splat_chunks = [original, chunk]
+    _move_limits(host.config, limit, max_length)
+
+
+def _take_longer_tensors(host: nn.Module, longer: nn.Module, repeated: Tensor) -> None:
+    """Give `host` the shapes of `longer`. A table's new rows are its old ones at `repeated`, counted from its end."""
     for name, module in host.named_modules():
         new = longer.get_submodule(name)
         for key, table in module.named_parameters(recurse=False):
@@ -54,21 +86,34 @@ def extend_positions(host: Any, max_length: int) -> None:
                 if hasattr(new, "create_weight"):  # sinusoids, which a checkpoint may leave out and work out again
                     extended = new.create_weight().to(table)
                 else:
-                    extended = torch.cat([table, table[-limit:][repeated]]).detach()
+                    extended = torch.cat([table, table[repeated]]).detach()
                 setattr(module, key, nn.Parameter(extended, table.requires_grad))
                 module.num_embeddings = len(extended)
         for key, buffer in module.named_buffers(recurse=False):
             if buffer.shape != getattr(new, key).shape:
                 setattr(module, key, getattr(new, key).to(buffer))
-    host.config.max_position_embeddings, host.config.splat_chunks = rows, [limit, chunk]
-    for stack in getattr(host.config, "splat_stacks", []):
-        stack["limit"] = max_length if stack["limit"] == limit else stack["limit"]
+
+
+def before_extension(extended: PreTrainedConfig) -> PreTrainedConfig:
+    """The config of the teacher, whose table was extended."""
+    config = copy.deepcopy(extended)
+    limit, original = position_limit(config), config.splat_chunks[0]
+    config.max_position_embeddings -= limit - original
+    del config.splat_chunks
+    _move_limits(config, limit, original)
+    return config
+
+
+def _move_limits(config: PreTrainedConfig, old: int | None, new: int) -> None:
+    for stack in getattr(config, "splat_stacks", []):
+        if stack["limit"] == old:
+            stack["limit"] = new
 
 
 def in_chunks(read: Callable[[Batch], Tensor], batch: Batch, limit: int | None) -> Tensor:
     """What a teacher that takes `limit` tokens makes of a batch, whose longer rows have no padding.
 
-    `read` gives log-probabilities [B, T, V] or hidden states [layers, B, T, D].
+    `read` gives what a language model's head reads [B, T, D], or hidden states [layers, B, T, D].
     """
     if limit is None or batch["input_ids"].shape[1] <= limit:
         return read(batch)

@@ -20,6 +20,7 @@ from .answers import answer_length, answered
 from .controls import CONVERTED, KEYDIFF, SLOTS_ALONE, WINDOW, control
 from .extension import in_chunks
 from .inputs import Batch, Calibration
+from .logits import head_inputs, next_token_losses
 from .recipe import longest_input
 from .teacher import as_teacher, fast_matmuls, in_mode, outputs, run_trunk, splat_sites
 
@@ -105,8 +106,8 @@ class Report:
             if limit is None:
                 losses = torch.stack([token_losses(model, window) for window in windows])
             else:
-                read = partial(in_chunks, partial(outputs, model), limit=limit)
-                losses = torch.cat([_losses(read({"input_ids": ids[None]}), ids[None]) for ids in windows])
+                read = partial(in_chunks, partial(head_inputs, model), limit=limit)
+                losses = torch.cat([next_token_losses(model, read({"input_ids": x[None]}), x[None]) for x in windows])
         lengths = sorted({max(longest // 8, 2), max(longest // 2, 2), longest})
         row = {"perplexity": {n: math.exp(losses[:, : n - 1].mean()) for n in lengths}, "cache_bytes": sizes[0]}
         if recall and longest >= SHORTEST_RECALL:

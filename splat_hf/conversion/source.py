@@ -13,7 +13,7 @@ import torch
 import transformers
 from huggingface_hub import dataset_info, is_offline_mode, snapshot_download
 from safetensors.torch import save_file
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.utils import cached_file
 
@@ -27,17 +27,13 @@ MOST_HASHED_BYTES = 2**32
 GENERATING = ("ImageTextToText", "Seq2SeqLM", "SpeechSeq2Seq", "CausalLM")
 
 
-def load_host_config(source: str, revision: str | None) -> PreTrainedConfig:
-    """The config of a model that can be converted, with the head that it was saved with. No weight is read."""
-    if revision is not None and Path(source).is_dir():
-        raise ValueError(f"`revision` has no effect on the folder {source}. Name a Hub model, or remove it.")
-    config = load_config(source, revision=revision)
+def check_saved_host(config: PreTrainedConfig) -> None:
+    """Refuse a checkpoint that cannot be converted with the head that it was saved with. No weight is read."""
     if _is_mxfp4(config):
         del config.quantization_config
     check_host(config)
     with torch.device("meta"):
         check_head(host_auto_class(config).from_config(copy.deepcopy(config)))
-    return config
 
 
 def _is_mxfp4(config: PreTrainedConfig) -> bool:
@@ -57,13 +53,13 @@ def host_auto_class(config: PreTrainedConfig) -> Any:
     return auto
 
 
-def load_host(source: str, revision: str | None, config: Any, dtype: Any, device_map: Any) -> PreTrainedModel:
+def load_host(source: str, revision: str | None, config: Any, dtype: Any, device_map: Any, /, **others: Any) -> Any:
     """The teacher. By default it keeps its dtype on a GPU, and takes fp32 on a CPU, where that is the fastest."""
     on_gpu = torch.cuda.is_available() and device_map != "cpu"
     options = {"dtype": dtype or ("auto" if on_gpu else torch.float32), "device_map": device_map, "revision": revision}
     if _is_mxfp4(load_config(source, revision=revision)):
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
-    return host_auto_class(config).from_pretrained(source, **options)
+    return host_auto_class(config).from_pretrained(source, **options, **others)
 
 
 def load_preprocessor(source: str, revision: str | None, config: PreTrainedConfig) -> Any:
@@ -79,17 +75,30 @@ def load_preprocessor(source: str, revision: str | None, config: PreTrainedConfi
 
 
 def save_companions(
-    source: str, revision: str | None, config: PreTrainedConfig, target: Path, max_length: int | None
+    source: str, revision: str | None, config: PreTrainedConfig, target: Path, max_length: int | None, given: Any = None
 ) -> None:
-    """Keep the tokenizer, the processor and the modules of a sentence-transformers model, where there are any."""
-    tokenizer = None
-    with suppress(ValueError):
-        tokenizer = load_tokenizer(source, padding=False, revision=revision)
+    """Keep the tokenizer, the processor and the modules of a sentence-transformers model, where there are any.
+
+    A tokenizer or processor that is `given` takes the place of the source's. An unsaved model has no source.
+    """
+    tokenizer = copy.deepcopy(given) if isinstance(given, PreTrainedTokenizerBase) else None
+    if source and tokenizer is None:
+        with suppress(ValueError):
+            tokenizer = load_tokenizer(source, padding=False, revision=revision)
     if tokenizer is not None:
         tokenizer.model_max_length = max_length or tokenizer.model_max_length
         if tokenizer.chat_template:
             tokenizer.response_template = _response_template(tokenizer, config)
         tokenizer.save_pretrained(target)
+    if source:
+        _copy_other_files(source, revision, config, target, max_length)
+    if given is not None and not isinstance(given, PreTrainedTokenizerBase):
+        given.save_pretrained(target)
+
+
+def _copy_other_files(
+    source: str, revision: str | None, config: PreTrainedConfig, target: Path, max_length: int | None
+) -> None:
     copy_processor(source, target, revision)
     if (file := target / "preprocessor_config.json").exists():
         settings = _processor_names(source, revision, config) | json.loads(file.read_bytes())
@@ -120,9 +129,9 @@ def _response_template(tokenizer: Any, config: PreTrainedConfig) -> dict[str, An
 def input_versions(source: str, revision: str | None, data: Sequence[str], output: Path) -> dict[str, str | None]:
     """What a conversion reads, so that a resumed one can tell what changed: a commit, or a stamp for each file."""
     versions: dict[str, str | None] = {}
-    if Path(source).is_dir():
+    if source and Path(source).is_dir():
         versions |= _stamps(Path(source).glob("[!.]*"))
-    else:  # the Hub's cache keeps a file in a folder that is named after its commit
+    elif source:  # the Hub's cache keeps a file in a folder that is named after its commit
         versions[source] = Path(cached_file(source, "config.json", revision=revision)).parent.name
     for name in data:
         path = Path(name).expanduser()

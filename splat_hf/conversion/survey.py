@@ -59,7 +59,7 @@ def check_host(config: PreTrainedConfig) -> None:
     """Refuse a model that cannot be converted rightly. The config of an irregular one is given its `splat_stacks`."""
     family, text = type(config).model_type, config.get_text_config()
     if family == "splat":
-        raise ValueError("This model is already converted. Convert its original, or tune it with `splat-hf train`.")
+        raise ValueError("This model is already converted. Calibrate it again with `splat-hf convert`.")
     if getattr(config, "quantization_config", None):
         raise ValueError(f"This {family} model is quantised. Convert the original, and quantise the result.")
     if family in FAMILIES and FAMILIES[family].kind == "encoder" and getattr(config, "is_decoder", False):
@@ -118,7 +118,7 @@ def _findings(kind: Any, fields: str) -> list[dict[str, Any]]:
         raise Unfit("AutoModel has no trunk for it")
     if any("heads" in name for name in config.get_text_config().per_layer_attributes or ()):
         raise Unfit("its layers differ in their number of heads")
-    with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False), torch.no_grad(), _quietly():
+    with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False), torch.no_grad(), quietly():
         torch.manual_seed(0)
         with _blaming("a small copy of it does not run on text, an image or audio"):
             host, inputs = shrunken_host(config)
@@ -153,7 +153,7 @@ def _blaming(reason: str) -> Iterator[None]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """What Transformers has to say of the copy does not concern the user's model."""
     before = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)

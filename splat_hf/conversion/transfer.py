@@ -15,7 +15,6 @@ from accelerate.utils import broadcast
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..modeling.attached.budget import Budget
 from ..modeling.attached.decoder import CausalAttachedAttention
 from ..modeling.attached.diagnosis import plain_vectors, rehearsal
 from ..modeling.attached.layer import AttachedAttention, HostCall, Reads
@@ -30,7 +29,6 @@ PASSES = 4  # over each batch: a pass costs a layer less than the teacher's read
 LEAST_STEPS, MOST_PASSES = 48, 12  # little data is read more often
 # A head learns nothing while it evicts nothing, so rows take turns at these parts of the slots.
 BUDGETS = (1 / 10, 1 / 10, 1 / 3, 1)
-MOST_ROW_BLOCKS, LEAST_EVICTIONS = 128, 8  # a row is one `compact`, in which each head meets several boundaries
 PEAK_RATE = 2e-2
 # Relative step sizes. `strength` and `value_map` sum over a whole head, while a gate is a single number.
 RATE_SCALES = {"strength": 0.25, "value_map": 0.25, "gate_bias": 4.0, "gate_center": 0.0, "gate_log_gain": 0.0}
@@ -134,19 +132,12 @@ class LayerFit:
             return known
 
         if isinstance(layer, CausalAttachedAttention):
-            budget = _rehearsed_budget(layer.budget, BUDGETS[index % len(BUDGETS)], key.shape[2])
+            budget = layer.budget.scaled(BUDGETS[index % len(BUDGETS)], key.shape[2])
+            budget = dataclasses.replace(budget, length=None)  # a row is one `compact`, so its positions never shift
             return rehearsal(layer, query, key, value, call, budget)
         if isinstance(layer, PureSplatAttention):
             return lambda: layer.reads(query, key, value, call)[0]
         return read_both_sides
-
-
-def _rehearsed_budget(budget: Budget, share: float, length: int) -> Budget:
-    """A share of the slots, in which every head evicts from early in a row of this length."""
-    most = (length - budget.window - budget.sinks) // 2
-    slots = tuple(min(round(slots * share), most) for slots in budget.slots)
-    block = min(max(budget.block, length // MOST_ROW_BLOCKS), max(most // LEAST_EVICTIONS, 1))
-    return dataclasses.replace(budget, slots=slots, block=block, exact=0, length=None)
 
 
 def one_cycle(step: int, total: int) -> float:

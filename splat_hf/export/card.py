@@ -149,6 +149,8 @@ def _limits(config: Any) -> list[str]:
             lines.append(
                 "**The splat layers are untrained.** Once an input outgrows what they see exactly, expect poor output."
             )
+        elif not config.calibrated:
+            lines.append("The splat layers were fine-tuned, but never calibrated. `splat-hf convert` calibrates them.")
         if limit := position_limit(config.backbone_config):
             lines.append(f"The table of learned positions limits an input to {limit:,} tokens.")
     if full:
@@ -156,7 +158,14 @@ def _limits(config: Any) -> list[str]:
             f"These layers, counted from 0, keep full attention: {', '.join(map(str, full))}. Their cost grows with "
             "the square of the length, and they are not built for inputs longer than those they were trained on."
         )
-    if config.splat_kind.startswith("converted decoder") and config.slots:
+    has_slots = config.splat_kind.startswith("converted decoder") and config.slots
+    if has_slots and config.slot_shares is None:
+        lines.append(
+            f"**No scorer was fitted**, so the {config.slots} slots of a head only lengthen its window of "
+            f"{config.window} tokens. Beyond {config.attached_options().exact():,} tokens, an early detail may not be "
+            "recalled."
+        )
+    elif has_slots:
         lines.append(
             f"Beyond {config.attached_options().exact():,} tokens, a splat layer sees exactly only its latest tokens "
             f"(at least {config.window}) and those in its slots ({config.slots} a head, on average). The rest is a "

@@ -23,6 +23,7 @@ from transformers.utils import ModelOutput
 from ..configuration.config import AUTO_CLASSES, SplatConfig
 from .generation import SplatGenerationMixin, keeping_the_cache
 from .hosts.model import AttachedModelMixin, checking_length
+from .loading import check_loaded_layers
 from .matmul import wide_matmuls
 from .native.heads import NATIVE_CLASSES
 from .pieces import reading_in_pieces
@@ -92,6 +93,11 @@ class SplatPreTrainedModel(SavingMixin, PreTrainedModel):
             config = SplatConfig(**fields)
         resolved = cls.resolve(config)
         return super(SplatPreTrainedModel, resolved).from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+
+    @staticmethod
+    def _finalize_model_loading(model: Any, load_config: Any, loading_info: Any) -> Any:
+        check_loaded_layers(model, loading_info.missing_and_mismatched(), loading_info.unexpected_keys)
+        return PreTrainedModel._finalize_model_loading(model, load_config, loading_info)
 
     @classmethod
     def prepare_distribute_model(cls, distributed_config: Any, *args: Any, **kwargs: Any) -> Any:

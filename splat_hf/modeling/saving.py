@@ -19,6 +19,7 @@ from .uploads import MEASURED, guard_uploads, measured
 
 class SavingMixin(ShipsCode):
     save_cache, load_cache = save_cache, load_cache  # only: decoder
+    companions: Any = None  # a fresh conversion's, which know the files that its source has beside the weights
 
     def save_pretrained(
         self: Any, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any
@@ -27,6 +28,8 @@ class SavingMixin(ShipsCode):
             self.check_layers()
         self._share_host_renames()
         guard_uploads()
+        if self.companions is not None and is_main_process:
+            self.companions.add_to(save_directory, self.config)
         # Trainer resumes by plain key names, and would silently skip a weight that was saved under a host's older name.
         kwargs.setdefault("save_original_format", False)
         readme, generation = Path(save_directory, "README.md"), getattr(self, "generation_config", None)
@@ -55,12 +58,14 @@ class SavingMixin(ShipsCode):
             )
         return report
 
-    def _upload_modified_files(self, folder: Any, *args: Any, **options: Any) -> Any:
+    def _upload_modified_files(self, folder: Any, repo_id: str, files_timestamps: Any, **options: Any) -> Any:
         readme = Path(folder, "README.md")  # the repository's own
         found = MEASURED.search(text := readme.read_text(encoding="utf-8"))
         if found and found[1] != fingerprint(folder):
             readme.write_text(text.replace(found[0], measured("", "none")), encoding="utf-8")
-        return super()._upload_modified_files(folder, *args, **options)
+        if self.companions is not None:
+            files_timestamps = self.companions.timestamps(files_timestamps, repo_id, options)
+        return super()._upload_modified_files(folder, repo_id, files_timestamps, **options)
 
     def _share_host_renames(self: Any) -> None:
         """Some hosts rename keys between file and model, looked up by class name, which all our hosts share."""

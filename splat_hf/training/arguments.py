@@ -61,6 +61,7 @@ class Recipe:
     assistant_only: bool = _option(True, "of a chat, score only the assistant's turns")
 
     tune: str = _option("full", "train all weights, the splat layers alone, or LoRA adapters", choices=TUNE_MODES)
+    scale_budget: bool = _option(True, "shrink a converted decoder's slots in training, until its rows evict")
     lora_rank: int = _option(16, "with --tune lora")
     lora_alpha: float = _option(32.0, "with --tune lora")
     lora_targets: list[str] = field(default_factory=list, metadata={"help": "module names; by default all linear ones"})

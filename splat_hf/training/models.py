@@ -28,6 +28,10 @@ def build_config(recipe: Recipe, tokenizer: Any, classes: list[str] | None) -> A
         tokens = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("pad", "bos", "eos")}
         config = SplatConfig(**{"vocab_size": len(tokenizer), "is_causal": recipe.task == "causal_lm"} | tokens | given)
     check_stacks(config, recipe.task)
+    if isinstance(config, SplatConfig) and config.splat_kind.startswith("converted decoder"):
+        config.scale_budget = recipe.scale_budget
+    elif not recipe.scale_budget:
+        raise ValueError("scale_budget does nothing without a converted decoder.")
     if len(tokenizer) > (embedded := config.get_text_config().vocab_size):
         raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, but the model embeds only {embedded}.")
     if recipe.task == "causal_lm" and is_encoder(config):

@@ -21,6 +21,7 @@ from ..export.hub import UPLOADED_ID, escape, public, table
 from ..export.upload import upload_checkpoint
 from .arguments import Recipe, parse_arguments
 from .callbacks import HealthCallback
+from .changes import RequireChange, check_rows_evict
 from .checkpoints import checkpoints, is_complete, latest_checkpoint
 from .data import class_names, recipe_rows
 from .examples import build_collator, build_dataset, masked_examples, packed_examples
@@ -89,6 +90,9 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
         train_set = build_dataset(examples, rows, *settings, stream_seed=seed if recipe.streaming else None)
         eval_set = held_out and build_dataset(examples, held_out, *settings)
 
+    if recipe.tune == "splat" and recipe.task == "causal_lm" and not recipe.streaming:
+        check_rows_evict(config, train_set)
+
     set_seed(args.seed)
     model = build_model(recipe, config, checkpoint)
     collator = build_collator(recipe.task, tokenizer, recipe.mlm_probability, model)
@@ -126,6 +130,7 @@ def build_trainer(recipe: Recipe, args: TrainingArguments, checkpoint: str | Non
         # and the gradient would grow with the number of ranks and of accumulation steps.
         trainer.model_accepts_loss_kwargs = False
     trainer.add_callback(HealthCallback(trainer, recipe.health_steps))
+    trainer.add_callback(RequireChange(trainer))
     if recipe.address_warmup_steps:
         trainer.add_callback(AddressWarmup(recipe.address_warmup_steps, recipe.address_warmup_factor))
     return trainer

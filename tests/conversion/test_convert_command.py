@@ -22,7 +22,7 @@ from transformers import (
 
 from splat_hf import convert
 from splat_hf.cli import main
-from splat_hf.conversion import checkpoint, distillation, pipeline, teacher
+from splat_hf.conversion import distillation, logits, origin, pipeline, teacher
 from splat_hf.conversion.calibration import open_calibration
 from splat_hf.conversion.recipe import Recipe
 from splat_hf.modeling.attached.diagnosis import diagnose
@@ -41,7 +41,7 @@ def files(tmp_path_factory):
     tokenizer.chat_template = TEMPLATE
     decoder = tiny_host()
     decoder.generation_config.max_new_tokens = 7
-    for name, model in {"llama": decoder, "bert": tiny_host("bert", AutoModel), "splat": tiny_converted()}.items():
+    for name, model in {"llama": decoder, "bert": tiny_host("bert", AutoModel)}.items():
         model.save_pretrained(root / name)
         tokenizer.save_pretrained(root / name)
     decoder.save_pretrained(root / "untokenized")
@@ -106,7 +106,7 @@ def test_the_teacher_stays_the_original_while_the_student_changes(train):
     with torch.no_grad():
         for parameter in distiller.host_parameters:
             parameter.add_(0.1)
-        assert_close(distiller._teach(batch), teacher.outputs(tiny_host(), batch), atol=1e-5, rtol=1e-5)
+        assert_close(distiller._teach(batch), tiny_host().model(**batch)[0], atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("needed", [0, 2])
@@ -161,7 +161,7 @@ def test_recomputing_layers_gives_the_same_weights_and_leaves_the_callers_seed(f
 
 def test_an_interrupted_run_is_no_checkpoint_and_resumes_to_the_same_weights(files, tmp_path, monkeypatch, capsys):
     run(files, tmp_path / "whole", "--softmax-layers", "1", "--train", "lora")
-    steps, mismatch = [], distillation.mismatch
+    steps, mismatch = [], logits.mismatch
 
     def interrupted_once(*args):
         steps.append(None)
@@ -169,7 +169,7 @@ def test_an_interrupted_run_is_no_checkpoint_and_resumes_to_the_same_weights(fil
             raise KeyboardInterrupt
         return mismatch(*args)
 
-    monkeypatch.setattr(distillation, "mismatch", interrupted_once)
+    monkeypatch.setattr(logits, "mismatch", interrupted_once)
     with pytest.raises(SystemExit, match="130"):
         run(files, tmp_path / "broken", "--softmax-layers", "1", "--train", "lora")
     assert not list((tmp_path / "broken").rglob("config.json"))
@@ -257,7 +257,6 @@ def test_a_vision_model_converts_on_a_folder_of_images(tmp_path):
         ("./missing/model/folder", "out", [], "No such model folder"),
         (".", "out", [], "no config.json"),
         ("deepseek", "out", [], "latent attention"),
-        ("splat", "out", [], "already converted"),
         ("untokenized", "out", [], "No tokenizer"),
         ("bert", "out", [], "Pass --data"),
         ("llama", "bert", [], "not an empty folder"),
@@ -273,7 +272,7 @@ def test_a_vision_model_converts_on_a_folder_of_images(tmp_path):
 )
 def test_bad_input_gets_one_line_before_any_weights_load(files, model, output, options, cause, monkeypatch, capsys):
     monkeypatch.chdir(files)
-    monkeypatch.setattr(checkpoint, "load_host", None)
+    monkeypatch.setattr(origin, "load_host", None)
     with pytest.raises(SystemExit, match="1"):
         main(["convert", model, output, *options])
     (line,) = capsys.readouterr().err.splitlines()

@@ -1,18 +1,21 @@
 """`max_length`: a longer table of learned positions."""
 
 import json
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
-from tiny import EOS, tiny_host, tiny_tokenizer, tokens
+from tiny import EOS, VOCAB, tiny_converted, tiny_host, tiny_tokenizer, tokens
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from splat_hf import convert
 from splat_hf.cli import main
-from splat_hf.conversion import extension
-from splat_hf.conversion.teacher import outputs
+from splat_hf.conversion import extension, logits, report
+from splat_hf.conversion.distillation import Distiller
+from splat_hf.conversion.teacher import mismatch, outputs
+from splat_hf.evaluation import perplexity
 
 AUTOS = dict.fromkeys(["bert", "roberta", "distilbert", "electra"], AutoModel) | {"bart": AutoModelForSeq2SeqLM}
 AUTOS |= dict.fromkeys(["gpt2", "opt"], AutoModelForCausalLM)
@@ -108,3 +111,53 @@ def test_a_decoder_is_distilled_beyond_its_table_and_generates_there(text, tmp_p
 def test_a_length_that_extends_nothing_is_refused(family, cause):
     with pytest.raises(ValueError, match=cause):
         convert(tiny_host(family, AutoModel), max_length=100)
+
+
+def test_a_host_whose_mask_would_have_length_by_length_entries_is_refused():
+    with pytest.raises(ValueError, match="`bias` has length × length"):
+        convert(tiny_host("gpt_bigcode", num_key_value_heads=1), max_length=2000)
+
+
+def test_a_few_tokens_still_distil_for_a_step_and_never_make_a_whole_rows_logits(text, tmp_path, monkeypatch):
+    tiny_host("gpt2", max_position_embeddings=32).save_pretrained(tmp_path / "source")
+    tiny_tokenizer().save_pretrained(tmp_path / "source")
+    for module in (logits, perplexity):
+        monkeypatch.setattr(module, "LOGITS_BUDGET", 16 * VOCAB)
+    lengths, steps = [], []
+
+    def note(module, args, output):
+        if isinstance(module, Distiller):
+            steps.append(isinstance(output, dict))
+        elif getattr(module, "out_features", None) == VOCAB:
+            lengths.append(output.shape[1])
+
+    options = ["--data", str(text), "--window", "4", "--slots", "4", "--tokens", "64", "--max-length", "80"]
+    monkeypatch.setattr(report, "fast_matmuls", lambda *args: nullcontext())  # its trial reads up to 256 tokens
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        main(["convert", str(tmp_path / "source"), str(tmp_path / "out"), *options])
+    assert sum(steps) == 1 and max(lengths) == 32
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_the_divergence_in_pieces_has_the_whole_ones_value_and_gradient(family, monkeypatch):
+    monkeypatch.setattr(logits, "LOGITS_BUDGET", 7 * VOCAB)
+    model, batch, other = tiny_converted(family), {"input_ids": tokens(2, 30)}, {"input_ids": tokens(2, 30, seed=1)}
+    weights = [weight for name, weight in model.named_parameters() if ".splat." in name]
+    whole = mismatch(outputs(model, batch), outputs(model, other).detach(), batch)
+    pieces = logits.divergence(model, logits.head_inputs(model, batch), logits.head_inputs(model, other), 1.0)
+    assert_close(*([loss, *torch.autograd.grad(loss, weights)] for loss in (pieces, whole)))
+
+
+def test_distillation_learns_from_rows_that_fit_the_slots():
+    distiller = Distiller(tiny_converted(slots=200), "splat")
+    assert distiller(input_ids=tokens(1, 22))["loss"] > 1e-3
+
+
+@pytest.mark.parametrize(("family", "max_length"), [("gpt2", None), ("electra", None), ("roberta", 100)])
+def test_calibrating_again_keeps_the_table_and_the_teachers_limit(family, max_length, text):
+    host = tiny_host(family, AUTOS[family], max_position_embeddings=300 if family == "roberta" else 32)
+    options = {"data": text, "tokenizer": tiny_tokenizer(), "tokens": 64}
+    model = convert(convert(host, window=4, max_length=80), max_length=max_length, **options)
+    direct = convert(host, window=4, max_length=max_length or 80, **options)
+    assert model.config.splat_chunks == direct.config.splat_chunks
+    assert_close(model.state_dict(), direct.state_dict())

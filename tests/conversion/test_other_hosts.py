@@ -17,9 +17,10 @@ from splat_hf.cli import main
 from splat_hf.conversion.answers import answered
 from splat_hf.conversion.calibration import open_calibration
 from splat_hf.conversion.inputs import Calibration
+from splat_hf.conversion.origin import Origin
 from splat_hf.conversion.recipe import Recipe
 from splat_hf.conversion.report import Report
-from splat_hf.conversion.source import load_host_config, save_companions
+from splat_hf.conversion.source import save_companions
 from splat_hf.conversion.survey import check_host
 from splat_hf.conversion.teacher import outputs
 from splat_hf.data.media import Media
@@ -91,7 +92,7 @@ def test_a_processor_whose_file_names_no_class_is_still_its_teachers(family, aut
         part.save_pretrained(source)
     (source / "preprocessor_config.json").write_text('{"do_normalize": false}')
     convert(host).config.save_pretrained(out)
-    save_companions(str(source), None, load_host_config(str(source), None), out, None)
+    save_companions(str(source), None, Origin(source).config, out, None)
     got, want = (getattr(transformers, f"Auto{auto}").from_pretrained(folder) for folder in (out, source))
     assert type(got) is type(want) and not getattr(got, "image_processor", got).do_normalize
 

@@ -13,6 +13,7 @@ from tiny import tiny_host, tiny_tokenizer
 
 from splat_hf.cli import main
 from splat_hf.conversion import checkpoint, sampling, source
+from splat_hf.conversion.origin import Origin
 from splat_hf.conversion.recipe import Recipe
 from splat_hf.conversion.workspace import Workspace
 
@@ -41,7 +42,7 @@ def convert(monkeypatch):
     monkeypatch.setattr(checkpoint, "save_report", save_report)
 
     def run(data=("data",), **options):
-        return checkpoint.convert_checkpoint("host", Path("out"), data, Recipe(**OPTIONS | options), None, None, None)
+        return checkpoint.convert_checkpoint(Origin("host"), Path("out"), data, Recipe(**OPTIONS | options))[1]
 
     return run
 
@@ -110,7 +111,7 @@ def test_the_command_prints_its_report_after_a_kill_at_the_last_move(capsys, mon
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="9"):
         patch.setattr(Path, "replace", lambda a, b: sys.exit(9) if b == Path("out/config.json") else replace(a, b))
         main(line)
-    monkeypatch.setattr(checkpoint, "load_host", None)
+    monkeypatch.setattr(Origin, "host", None)
     with pytest.raises(SystemExit):
         main([*line, "--seed", "1"])
     assert "another seed (0, and now 1)" in capsys.readouterr().err
@@ -163,7 +164,7 @@ def test_sampled_text_is_kept_for_a_resume(convert, monkeypatch):
 
 
 def test_a_run_that_saved_nothing_binds_no_later_one(convert):
-    interrupt(convert, checkpoint, "load_host")
+    interrupt(convert, Origin, "host")
     Path("data/b.txt").write_text("More text.\n")
     assert convert()
 

@@ -148,7 +148,7 @@ def test_a_fresh_conversion_is_pushed_with_its_teachers_tokenizer_and_licence(hu
     found = card(hub, "user/fresh")
     assert "tokenizer.json" in hub.repos["user/fresh"]
     assert found.data.license == "mit"
-    assert "untrained" in found.text and "in its slots" in found.text and "own words" not in found.text
+    assert "untrained" in found.text and "No scorer" in found.text and "own words" not in found.text
 
 
 def test_a_vision_model_is_pushed_with_its_image_processor(hub):

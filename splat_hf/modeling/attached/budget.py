@@ -5,13 +5,14 @@ The layer *tidies* a row at a boundary, just before it takes the token of that r
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 GROWTH = 32  # entries by which a segment that is not yet full grows at a time
 LEAST_COARSE = 64
 NEVER = 2**60
+MOST_ROW_BLOCKS, LEAST_EVICTIONS = 128, 8  # of a scaled budget's row, in which each head meets several boundaries
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -73,6 +74,27 @@ class Budget:
     def bounds(self) -> tuple[int, ...]:
         """The most entries that each head holds once it evicts, which it does at the end of a block."""
         return tuple(self.sinks + slots + self.window - 1 + self.block for slots in self.slots)
+
+    def row_slots(self, tokens: int) -> int:
+        """The most slots with which a head evicts half of what leaves its window, in a row of this many tokens."""
+        return (tokens - self.window - self.sinks) // 2
+
+    def scaled(self, share: float, tokens: int) -> "Budget":
+        """For training: a share of the slots, in which every head evicts from early in a row of this many tokens."""
+        most = self.row_slots(tokens)
+        slots = tuple(min(round(slots * share), most) for slots in self.slots)
+        block = min(max(self.block, tokens // MOST_ROW_BLOCKS), max(most // LEAST_EVICTIONS, 1))
+        return replace(self, slots=slots, block=block, exact=0)
+
+    def for_training(self, tokens: int, mean_slots: int) -> "Budget":
+        """This budget if such a row evicts for half its length, or fits the window. Else a smaller one.
+
+        `mean_slots` is the mean over all layers, so that they keep their proportions.
+        """
+        most = self.row_slots(tokens)
+        if most < 1 or self.first_eviction <= self.sinks + self.window + most:
+            return self
+        return self.scaled(min(most / 2 / max(mean_slots, 1), 1), tokens)
 
     def full_sizes(self) -> tuple[int, ...]:
         """Segments that serve a row of any length."""

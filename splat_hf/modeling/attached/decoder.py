@@ -27,6 +27,7 @@ from .documents import rounds_of
 from .layer import QUERIES, Address, Gate, HostCall, Reads
 from .memory import FadingMemory
 from .migration import from_version_1
+from .scaled import ScaledPass, longest_document
 from .schedule import may_hold
 from .scorer import Scorer
 from .state import HOST, Prefix, Segments
@@ -80,6 +81,7 @@ class CausalAttachedAttention(FadingMemory):
     ) -> None:
         super().__init__(query_heads, key_heads, head_dim, options, reach)
         self.budget = budget
+        self.mean_slots = options.slots
         self.scorer = None if options.slot_shares is None else Scorer(key_heads, head_dim)
         self.kept_readers: KeptReaders | None = None
         self.reset_parameters()
@@ -97,12 +99,27 @@ class CausalAttachedAttention(FadingMemory):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, replay: tuple[Any, int] | None = None
     ) -> Any:
+        if type(call.cache) is ScaledPass:
+            return self._forward_scaled(query, key, value, call._replace(cache=call.cache.cache))
         step = None if call.cache is None else call.cache.step
         if step is None:
             return super().forward(query, key, value, call, replay)
         query, key = cast(query, value.dtype), cast(key, value.dtype)
         positions = step.ranks if call.layout.positions is None else call.layout.positions
         return self.step(step, Tokens(query, key, value, positions, call.extra, call.layout.shared), call)
+
+    def _forward_scaled(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
+        """A training pass, under a budget in which its longest document evicts."""
+        facts = call.layout.facts()
+        budget = self.budget.for_training(longest_document(facts, call.layout.length), self.mean_slots)
+        if budget is self.budget:
+            return super().forward(query, key, value, call)
+        host = value.device if facts is None else HOST
+        empty = Segments.empty(budget, (1,) * value.shape[1], value, self.num_anchors, host)
+        output, state = self._run_segments(Tokens.of(query, key, value, call), empty, call, facts)
+        if call.cache is not None:
+            call.cache.store(state, call.layout.length)  # so that `check_budget` refuses to go on from it
+        return output
 
     def run(
         self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, state: Prefix | Segments | None
@@ -115,10 +132,16 @@ class CausalAttachedAttention(FadingMemory):
         tokens = Tokens.of(query, key, value, call)
         if isinstance(state, Segments) and _goes_onward(state, tokens, facts):
             return self._step_onward(tokens, state, call)
+        host = value.device if facts is None else HOST
+        return self._run_segments(tokens, self._segments(state, value, host), call, facts)
+
+    def _run_segments(
+        self, tokens: Tokens, state: Segments, call: HostCall, facts: RowFacts | None
+    ) -> tuple[Tensor, Segments]:
         if facts is None:
-            output, state = self._run_traced(tokens, self._segments(state, value, value.device), call)
+            output, state = self._run_traced(tokens, state, call)
         else:
-            output, state = self._run_documents(tokens, self._segments(state, value, HOST), call, facts)
+            output, state = self._run_documents(tokens, state, call, facts)
         return call.layout.restore(self._trained_in_part(output)), state
 
     def state_from(self, tensors: dict[str, Tensor], header: dict[str, Any], host: Any) -> Prefix | Segments:
@@ -133,8 +156,8 @@ class CausalAttachedAttention(FadingMemory):
     def check_budget(self, state: Prefix | Segments | None) -> None:
         if state is not None and state.budget is not self.budget and state.budget != self.budget:
             raise ValueError(
-                "This cache was filled with another window, block_size or exact_tokens, or with other slots. "
-                "Start from an empty cache."
+                "This cache was filled with another window, block_size or exact_tokens, or with other slots, as in "
+                "training mode. Start from an empty cache, and pass it to the first call too."
             )
 
     def _is_teacher(self, state: Prefix | Segments | None, call: HostCall, facts: RowFacts) -> bool:
@@ -179,7 +202,7 @@ class CausalAttachedAttention(FadingMemory):
     def _run_traced(self, tokens: Tokens, state: Segments, call: HostCall) -> tuple[Tensor, Segments]:
         """A trace cannot read the counts, so one `compact` takes all the tokens, wherever the boundaries lie."""
         layout = call.layout
-        state = state.resized(self.budget.full_sizes())
+        state = state.resized(state.budget.full_sizes())
         if layout.starts is not None:
             only_at_first = (layout.starts.sum(dim=1) == layout.starts[:, 0]).all()
             torch._assert_async(only_at_first, "One traced graph cannot read packed documents.")
@@ -210,7 +233,8 @@ class CausalAttachedAttention(FadingMemory):
     ) -> tuple[Tensor, Segments]:
         """Tokens that continue each row's document."""
         counts = state.count.tolist()
-        pieces = self.budget.pieces(counts, live_counts, tokens.length, lambda: self._span(tokens, max(counts)))
+        budget = state.budget
+        pieces = budget.pieces(counts, live_counts, tokens.length, lambda: _span(budget, tokens, max(counts)))
         outputs = []
         done = 0
         for piece, own in zip(pieces, tokens.split([piece.length for piece in pieces]), strict=True):
@@ -225,13 +249,6 @@ class CausalAttachedAttention(FadingMemory):
             return outputs[0], state
         # Joined as [B, T, Hq, D], which is the layout that the host wants back.
         return torch.cat([x.transpose(1, 2) for x in outputs], dim=1).transpose(1, 2), state
-
-    def _span(self, tokens: Tokens, count: int) -> int:
-        """The most tokens of one `compact`."""
-        rows, _, length, width = tokens.key.shape
-        gathered = rows * sum(self.budget.sizes([count + length])) * width
-        blocks = (CPU_GATHER if tokens.key.is_cpu else DEVICE_GATHER) // gathered
-        return min(max(blocks, 1), MOST_BLOCKS) * self.budget.block
 
     def _stay(self, tokens: Tokens, live_counts: Tensor, state: Segments, call: HostCall) -> tuple[Tensor, Segments]:
         """Take tokens that cross no boundary."""
@@ -313,13 +330,13 @@ class CausalAttachedAttention(FadingMemory):
         """A tidy state with room to append `length` tokens. The given one may be overwritten, unless `keep_valid`."""
         if due := state.due_rows():
             state = self._tidy(state, due, rotary, keep_valid or torch.is_grad_enabled())
-        return state.resized(self.budget.sizes([count + length for count in state.count.tolist()], coarse))
+        return state.resized(state.budget.sizes([count + length for count in state.count.tolist()], coarse))
 
     def _ready_to_cross(self, state: Segments, call: HostCall) -> Segments:
         """`compact` gives every block the work of its busiest. So a shift, which turns every key, is done apart."""
         counts = state.count.tolist()
         due = state.due_rows()
-        if any(counts[row] == self.budget.last_shift(counts[row]) for row in due):
+        if any(counts[row] == state.budget.last_shift(counts[row]) for row in due):
             return self._tidy(state, due, call.rotary, keep_valid=True)
         return state
 
@@ -351,6 +368,14 @@ class CausalAttachedAttention(FadingMemory):
         readers = Readers(self.address(QUERIES, like, rotary), self.gate(dtype))
         self.kept_readers = KeptReaders(source, readers) if is_kept else None
         return readers
+
+
+def _span(budget: Budget, tokens: Tokens, count: int) -> int:
+    """The most tokens of one `compact`."""
+    rows, _, length, width = tokens.key.shape
+    gathered = rows * sum(budget.sizes([count + length])) * width
+    blocks = (CPU_GATHER if tokens.key.is_cpu else DEVICE_GATHER) // gathered
+    return min(max(blocks, 1), MOST_BLOCKS) * budget.block
 
 
 def _goes_onward(state: Segments, tokens: Tokens, facts: RowFacts | None) -> bool:

@@ -21,6 +21,7 @@ from .attention import IMPLEMENTATION, divert, read_marks
 from .families import stack_limit
 from .feed_forward import feed_in_pieces
 from .irregular import hand_on_positions, keep_stock_attention, share_bias_table
+from .scaling import BudgetScaling
 from .sites import attention_modules, find_sites
 from .turn_hooks import after_turn, before_turn, carry_rope_deltas, hand_on_ids, tokens_of
 
@@ -47,10 +48,13 @@ class AttachedModelMixin:
         """Give the host, already built from `config.backbone_config`, its splat layers."""
         self.config, self.name_or_path = config, config.name_or_path
         sites = list(find_sites(self, stacks_of(config.backbone_config)))
+        self.budget_scaling = BudgetScaling(config)
         for site in sites:
             module = self.get_submodule(site.name)
             module.splat_site = site
             module.register_forward_pre_hook(divert, with_kwargs=True)
+            if site.stack.causal and not site.cross:
+                module.register_forward_pre_hook(self.budget_scaling.before_attention, with_kwargs=True)
             if hasattr(module, "relative_attention_bias") and not site.cross:  # only: irregular
                 module.register_forward_pre_hook(share_bias_table, with_kwargs=True)
         for site in {site.owner: site for site in sites}.values():
@@ -60,6 +64,7 @@ class AttachedModelMixin:
                 owner.splat_limit = limit
                 owner.register_forward_pre_hook(check_length, with_kwargs=True)
             if site.stack.causal:
+                owner.register_forward_pre_hook(self.budget_scaling.before_decoder, with_kwargs=True)
                 owner.register_forward_pre_hook(before_turn, with_kwargs=True)
                 owner.register_forward_hook(after_turn, with_kwargs=True)
                 if hasattr(config.backbone_config, "text_config") and not config.is_encoder_decoder:
@@ -108,6 +113,11 @@ class AttachedModelMixin:
         for module in attention_modules(self):
             module.splat_site.kernel = kernel
 
+    def train(self: Any, mode: bool = True) -> Any:
+        if mode and "budget_scaling" in vars(self):
+            self.budget_scaling.note_trainer()
+        return super().train(mode)  # type: ignore[misc]
+
     def get_compiled_call(self: Any, compile_config: Any) -> Any:
         """What `generate` runs for each step on a static cache."""
         compiled = super().get_compiled_call(compile_config)  # type: ignore[misc]
@@ -126,7 +136,8 @@ class AttachedModelMixin:
                 f"The config's `{changed[0]}` was changed after the model was built, which has no effect on it. "
                 "Set it back, save, and pass the new value to from_pretrained."
             )
-        zeros = [x for name, x in self.named_parameters() if name.endswith((".opening", ".value_map"))]
+        layers = [module for module in self.modules() if isinstance(module, AttachedAttention)]
+        zeros = [layer.value_map if layer.opening is None else layer.opening for layer in layers]
         if any(getattr(x, "to_local", x.detach)().any() for x in zeros if not x.is_meta):
             self.config.untrained = False
 

@@ -85,12 +85,6 @@ def test_resized_embeddings_keep_the_logits_and_survive_saving(saved, tmp_path):
     assert_close(logits[..., :259], saved[1])
 
 
-def test_splat_layers_missing_from_a_checkpoint_start_as_new_ones(saved):
-    layer = AutoModelForCausalLM.from_pretrained(saved[0], softmax_layers=[]).model.layers[1].self_attn.splat
-    assert torch.equal(layer.frame, torch.eye(8).expand_as(layer.frame))
-    assert torch.equal(layer.log_rate, torch.full((2, 1), -6.0))
-
-
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_gives_the_same_logits(saved, duplicate):
     assert_close(duplicate(tiny_converted())(IDS).logits, saved[1])
