@@ -165,7 +165,8 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         host = self.__dict__.get("backbone_config")
         if host is None or self.__dict__.get("softmax_layers") != [] or not getattr(host, "rope_parameters", None):
             return False
-        return host.get_text_config() is host and is_decoder(host) and not stacks_of(host)[0].limit
+        has_table = getattr(stacks_of(host)[0], "limit", None)  # only an irregular host's code has this field
+        return host.get_text_config() is host and is_decoder(host) and not has_table
 
     def __getattr__(self, name: str) -> Any:
         backbone = self.__dict__.get("backbone_config")
