@@ -74,7 +74,8 @@ class Distiller(nn.Module):
             target = self._teach(batch)
             scale = gradient_scale(weight.dtype)
             # On a row that fits its budget a decoder is its teacher, and would have nothing to learn.
-            student = read(batch | {SCALED: True} if is_decoder(self.model.config.backbone_config) else batch)
+            scaled: dict[str, Any] = {SCALED: True} if is_decoder(self.model.config.backbone_config) else {}
+            student = read(batch | scaled)
             loss = (
                 divergence(self.model, student, target, scale) if writes else mismatch(student, target, batch) * scale
             )

@@ -45,7 +45,8 @@ def divergence(model: Any, student: Tensor, teacher: Tensor, scale: float) -> Te
     Each piece's gradient is worked out at once, so that backward keeps no logits.
     """
     tokens = student.shape[0] * student.shape[1]
-    losses, slopes = [], []
+    losses: list[Tensor] = []
+    slopes: list[Tensor] = []
     for own, wanted in zip(pieces_of(model, student.detach()), pieces_of(model, teacher), strict=True):
         with torch.no_grad():
             target = log_probabilities(model, wanted)

@@ -50,7 +50,7 @@ def test_the_recipe_learns_to_write_its_targets_and_eval_agrees(folder, tmp_path
 def test_the_loss_is_that_of_the_targets_and_only_what_is_named_learns(folder, tmp_path, family, tune):
     options = {"data": folder / "rows.jsonl", "max_steps": 1, "per_device_train_batch_size": 8, "max_length": 40}
     options |= {"label_smoothing_factor": 1e-9} if family == "bart" else {}  # Trainer then withholds the labels
-    loss = run(tmp_path, task="seq2seq", model=folder / family, tune=tune, **options)["train_loss"]
+    loss = run(tmp_path, task="seq2seq", model=folder / family, tune=tune, scale_budget=False, **options)["train_loss"]
     model, tokenizer, losses = AutoModelForSeq2SeqLM.from_pretrained(folder / family), tiny_tokenizer(), []
     for row in ROWS:
         source, target = (torch.tensor([tokenizer.encode(text)]) for text in (row["source"], f"{row['target']}<eos>"))
@@ -75,7 +75,7 @@ def test_health_reads_each_layer_in_its_own_stack(folder, capsys):
 
 def test_t5_learns_tags_with_its_converted_encoder_alone(folder, tmp_path):
     (data := tmp_path / "tags.jsonl").write_text(json.dumps({"tokens": ["Ada", "left", "London"], "tags": [*"POL"]}))
-    run(tmp_path / "out", task="token_classification", model=folder / "t5", data=data, max_steps=1, learning_rate=0)
+    run(tmp_path / "out", task="token_classification", model=folder / "t5", data=data, max_steps=1, learning_rate=1e-9)
     got = AutoModelForTokenClassification.from_pretrained(tmp_path / "out").transformer
     want, ids = AutoModelForSeq2SeqLM.from_pretrained(folder / "t5").encoder, torch.arange(30)[None]
     torch.testing.assert_close(got(ids)[0], want(ids)[0])

@@ -58,7 +58,7 @@ def test_a_recipe_learns_its_task_and_eval_agrees(folder, tmp_path, capsys, task
 def test_a_new_question_head_sits_on_the_checkpoints_trunk(folder, tmp_path, model):
     """Llama's question head keeps its trunk under another name than its other heads do."""
     data = folder / "question_answering.jsonl"
-    run(tmp_path, task="question_answering", model=folder / model, data=data, max_steps=1, learning_rate=0)
+    run(tmp_path, task="question_answering", model=folder / model, data=data, max_steps=1, learning_rate=1e-9)
     trunk = AutoModel.from_pretrained(folder / model).state_dict()
     for source in [tmp_path, folder / model][: 1 + (model != "plain")]:
         torch.testing.assert_close(AutoModelForQuestionAnswering.from_pretrained(source).base_model.state_dict(), trunk)
