@@ -100,6 +100,8 @@ for part in (tiny_host(), AutoTokenizer.from_pretrained(source)):
     part.save_pretrained(folder / "teacher")
 (folder / "teacher" / "README.md").write_text("---\nlicense: mit\n---\nThe teacher's own words.\n")
 convert(folder / "teacher").push_to_hub("user/fresh")
+edit("user/fresh", "tokenizer_config.json", lambda text: text.replace("{", '{"edited": true,', 1))
+convert(folder / "teacher").push_to_hub("user/fresh")
 
 tiny_converted("vit", AutoModel, sinks=1).save_pretrained(folder / "vision")
 (folder / "vision" / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')

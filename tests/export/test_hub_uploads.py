@@ -147,6 +147,7 @@ def test_trainer_replaces_only_a_card_that_nobody_has_edited(hub):
 def test_a_fresh_conversion_is_pushed_with_its_teachers_tokenizer_and_licence(hub):
     found = card(hub, "user/fresh")
     assert "tokenizer.json" in hub.repos["user/fresh"]
+    assert b'"edited"' in hub.repos["user/fresh"]["tokenizer_config.json"]  # a second push has kept it
     assert found.data.license == "mit"
     assert "untrained" in found.text and "No scorer" in found.text and "own words" not in found.text
 

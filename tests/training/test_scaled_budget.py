@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from tiny import tiny_converted, tiny_tokenizer, tokens
+from tiny import liven, tiny_converted, tiny_tokenizer, tokens
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCache, Trainer, TrainingArguments
 from workflow import QUIET, ROOT, changed, run
@@ -15,8 +15,11 @@ IDS = tokens(2, 22)
 
 
 def roomy(family="llama", auto=AutoModelForCausalLM):
-    """Its budget holds any row of these tests."""
-    return tiny_converted(family, auto, slots=200)
+    """Each of its heads holds any row of these tests."""
+    model = tiny_converted(family, auto, slots=200)
+    model.config.slot_shares = [[share + 1 for share in layer] for layer in model.config.slot_shares]
+    model.build_layers()
+    return liven(model)
 
 
 @pytest.fixture(scope="module")
