@@ -20,8 +20,9 @@ from .companions import Companions
 from .extension import before_extension
 from .recipe import Recipe
 from .source import check_saved_host, load_host, load_preprocessor
-from .survey import check_host, quietly, survey
+from .survey import check_host, survey
 from .trainable import what_to_train
+from .unfit import quietly
 
 WINDOWED_OPTIONS = ("sinks", "slots", "block_size", "exact_tokens")
 

@@ -12,7 +12,7 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -42,17 +42,11 @@ from ..ops.rotary import turn
 from .attach import attach, auto_class, check_head
 from .shrinking import random_host, shrunken_host
 from .teacher import as_teacher, splat_sites
+from .unfit import NOT_ON_INTERFACE, OWN_GENERATION, OWN_MASK, Unfit, blaming, quietly
 
 TOLERANCE = 1e-3
 NEW_TOKENS = 3
 WATCHING = "splat_survey"
-NOT_ON_INTERFACE = "its layers do not each have one attention on Transformers' attention interface"
-OWN_MASK = "it edits the attention mask itself, or does not hand it to an attention function"
-OWN_GENERATION = "a converted copy of it does not generate as its teacher does"
-
-
-class Unfit(Exception):
-    """Why a host cannot be converted."""
 
 
 def check_host(config: PreTrainedConfig) -> None:
@@ -120,11 +114,11 @@ def _findings(kind: Any, fields: str) -> list[dict[str, Any]]:
         raise Unfit("its layers differ in their number of heads")
     with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False), torch.no_grad(), quietly():
         torch.manual_seed(0)
-        with _blaming("a small copy of it does not run on text, an image or audio"):
+        with blaming("a small copy of it does not run on text, an image or audio"):
             host, inputs = shrunken_host(config)
-        with _blaming(NOT_ON_INTERFACE):
+        with blaming(NOT_ON_INTERFACE):
             calls = _watch(copy.deepcopy(host), inputs)
-        with _blaming("its attention does not fit the splat layer"):
+        with blaming("its attention does not fit the splat layer"):
             stacks = _describe(host, calls, inputs)
             regular = copy.deepcopy(host) if _looks_regular(host, stacks, calls) else None
             host.config.splat_stacks = list(map(_as_fields, stacks))
@@ -135,32 +129,9 @@ def _findings(kind: Any, fields: str) -> list[dict[str, Any]]:
                     _check_generation(regular.config.backbone_config)
                     return []
             _check_outputs(host, inputs)
-        with _blaming(OWN_GENERATION):
+        with blaming(OWN_GENERATION):
             _check_generation(host.config.backbone_config)
     return [_as_fields(stack._replace(**_heads(config, stack))) for stack in stacks]
-
-
-@contextmanager
-def _blaming(reason: str) -> Iterator[None]:
-    try:
-        yield
-    except Unfit:
-        raise
-    except Exception as error:  # a host may fail in any way
-        if LazyMask.__name__ in str(error):
-            raise Unfit(OWN_MASK) from error
-        raise Unfit(f"{reason} ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]})") from error
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """What Transformers has to say of the copy does not concern the user's model."""
-    before = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(before)
 
 
 def _as_fields(stack: Stack) -> dict[str, Any]:
