@@ -75,7 +75,7 @@ def extend_positions(host: Any, max_length: int) -> None:
     _move_limits(host.config, limit, max_length)
 
 
-def _take_longer_tensors(host: Any, longer: nn.Module, repeated: Tensor) -> None:
+def _take_longer_tensors(host: Any, longer: Any, repeated: Tensor) -> None:
     """Give `host` the shapes of `longer`. A table's new rows are its old ones at `repeated`, counted from its end."""
     for name, module in host.named_modules():
         new = longer.get_submodule(name)
