@@ -165,8 +165,11 @@ class SplatConfig(ShipsCode, PreTrainedConfig):
         host = self.__dict__.get("backbone_config")
         if host is None or self.__dict__.get("softmax_layers") != [] or not getattr(host, "rope_parameters", None):
             return False
-        has_table = getattr(stacks_of(host)[0], "limit", None)  # only an irregular host's code has this field
-        return host.get_text_config() is host and is_decoder(host) and not has_table
+        return host.get_text_config() is host and is_decoder(host) and not stacks_of(host)[0].limit
+
+    def _validate_yarn_rope_parameters(self, *args: Any, **kwargs: Any) -> None:
+        """Its factor is checked against the host's length, and not against the one that this config states."""
+        self.backbone_config._validate_yarn_rope_parameters(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         backbone = self.__dict__.get("backbone_config")

@@ -72,7 +72,7 @@ def convert(
         revision, dtype, device_map: as in `from_pretrained`, when `model` is a name.
         options: the other fields of `Recipe`, such as `tokens`.
 
-    >>> splat = convert("HuggingFaceTB/SmolLM2-135M", window=64, sinks=4, slots=512)
+    >>> splat = convert("HuggingFaceTB/SmolLM2-135M", window=32, sinks=4, slots=512)
     """
     options |= {"window": window, "sinks": sinks, "softmax_layers": softmax_layers, "slots": slots}
     options |= {"block_size": block_size, "exact_tokens": exact_tokens, "max_length": max_length}

@@ -363,8 +363,8 @@ class CausalAttachedAttention(FadingMemory):
         # Weights that were loaded under `inference_mode` count no versions.
         versions = [] if parameters[0].is_inference() else [x._version for x in parameters]
         source = is_kept, dtype, like.device, versions
-        if self.kept_readers is not None and self.kept_readers.source == source:
-            return self.kept_readers.readers
+        if (kept := self.kept_readers) is not None and kept.source == source:
+            return kept.readers
         readers = Readers(self.address(QUERIES, like, rotary), self.gate(dtype))
         self.kept_readers = KeptReaders(source, readers) if is_kept else None
         return readers

@@ -43,6 +43,8 @@ def divert(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(value, Cache):
             args = (*args[:place], None, *args[place + 1 :])
             kwargs["splat_cache"] = state_layer(value, module.splat_site.layer)
+    if module.training and module.splat_site.scaling is not None:
+        kwargs["splat_cache"] = module.splat_site.scaling.cache_for(module, kwargs)
     if module.splat_site.stack.path:  # only: irregular
         return args, kwargs
     kwargs["splat_angles"] = None if module.splat_site.stack.causal else kwargs.get("position_embeddings")

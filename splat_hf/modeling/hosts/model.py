@@ -52,9 +52,8 @@ class AttachedModelMixin:
         for site in sites:
             module = self.get_submodule(site.name)
             module.splat_site = site
+            site.scaling = self.budget_scaling if site.stack.causal and not site.cross else None
             module.register_forward_pre_hook(divert, with_kwargs=True)
-            if site.stack.causal and not site.cross:
-                module.register_forward_pre_hook(self.budget_scaling.before_attention, with_kwargs=True)
             if hasattr(module, "relative_attention_bias") and not site.cross:  # only: irregular
                 module.register_forward_pre_hook(share_bias_table, with_kwargs=True)
         for site in {site.owner: site for site in sites}.values():

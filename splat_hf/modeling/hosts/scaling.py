@@ -17,7 +17,7 @@ SCALED = "splat_scaled"  # the keyword argument
 
 
 class BudgetScaling:
-    """The two forward pre-hooks of a model, which read its config's `scale_budget` at each pass."""
+    """A model has one, which reads its config's `scale_budget` at each pass."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
         self.config = config
@@ -27,21 +27,18 @@ class BudgetScaling:
         return module.training and self.config.scale_budget and not self.has_reference
 
     def before_decoder(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Only here can a caller's cache be told from one that the host is about to make."""
+        """A forward pre-hook. Only here can a caller's cache be told from one that the host is about to make."""
         if not self.is_on(decoder):
             return None
         brings_cache = any(isinstance(value, Cache) for value in (*args, *kwargs.values()))
         reads_prompt = kwargs.get("use_cache") and not torch.is_grad_enabled()
         return args, {SCALED: not (brings_cache or reads_prompt)} | kwargs
 
-    def before_attention(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs after `divert`. A decoder whose `forward` was called directly has run no hook to decide."""
-        is_scaled = kwargs.get(SCALED)
-        if is_scaled is None:
-            is_scaled = self.is_on(module) and kwargs.get("splat_cache") is None
-        if not (is_scaled and self.config.window and "splat_cache" in kwargs):
-            return None
-        return args, kwargs | {"splat_cache": ScaledPass(kwargs["splat_cache"])}
+    def cache_for(self, module: nn.Module, kwargs: dict[str, Any]) -> Any:
+        """What a layer gets as its cache. A decoder whose `forward` was called directly has run no hook to decide."""
+        cache = kwargs["splat_cache"]
+        is_scaled = kwargs.get(SCALED, self.is_on(module) and cache is None)
+        return ScaledPass(cache) if is_scaled and self.config.window else cache
 
     def note_trainer(self) -> None:
         """Learn whether the trainer that has just called `model.train()` compares the model with a reference.

@@ -27,6 +27,7 @@ class Site:
     kernel: str = "sdpa"  # of the host's own attention
     # What runs: the "splat" layer, the host's own attention as the "teacher", or any function in the layer's place.
     mode: str | Callable[..., Tensor] = "splat"
+    scaling: Any = None  # in a decoder, the model's `BudgetScaling`
 
     @property
     def block(self) -> str:
