@@ -2,11 +2,12 @@
 
 python benchmarks/deploying.py served MODEL http://127.0.0.1:8000/v1
 python benchmarks/deploying.py resumed MODEL TEXT.txt
-python benchmarks/deploying.py reranker TEACHER PAIRS.csv MODEL...
+python benchmarks/deploying.py reranker TEACHER PAIRS.csv MODEL [EXACT_TOKENS...]
 """
 
 import csv
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -82,25 +83,33 @@ def go_on(name: str, tokens: str) -> None:
     print(json.dumps(continuation(model, torch.tensor(json.loads(tokens)), model.load_cache("chat.safetensors"))))
 
 
-def reranker(teacher: str, pairs: str, *names: str) -> None:
-    """`CrossEncoder`'s scores beside the teacher's, on the file's pairs and on those pairs among other sentences."""
+def reranker(teacher: str, pairs: str, name: str, *exact_tokens: str) -> None:
+    """`CrossEncoder`'s scores beside the teacher's, as the model was saved and with each of these `exact_tokens`."""
     from sentence_transformers import CrossEncoder
 
-    with open(pairs, encoding="utf-8", newline="") as file:
-        short = [(row[0], row[1]) for row in list(csv.reader(file))[1::5]]
-    others = [" ".join(second for _, second in short[start : start + 6]) for start in range(0, len(short), 6)]
-    long = [(first, f"{others[i - 9]} {second} {others[i - 18]}") for i, (first, second) in enumerate(short[:48])]
-    host = CrossEncoder(teacher)
-    expected = host.predict(short + long, convert_to_tensor=True)
-    lengths = torch.tensor([len(host.tokenizer(*pair).input_ids) for pair in short + long])
-    for name in names:
-        ranker = CrossEncoder(name, trust_remote_code=True)
-        scores, fits = ranker.predict(short + long, convert_to_tensor=True), lengths <= ranker.config.window
-        for kind, rows in {"within the window": fits, "beyond it": ~fits}.items():
-            errors, both = (scores - expected)[rows].abs(), torch.stack([scores, expected])[:, rows]
-            report = {"model": name, "activation": type(ranker.activation_fn).__name__, kind: int(rows.sum())}
-            report |= {"largest error": errors.max().item(), "mean error": errors.mean().item()}
-            print(json.dumps(report | {"pearson": both.corrcoef()[0, 1].item()}))
+    host, texts = CrossEncoder(teacher), long_pairs(pairs)
+    lengths = [len(host.tokenizer(*pair).input_ids) for pair in texts]
+    texts = [pair for pair, length in zip(texts, lengths, strict=True) if 65 <= length <= 512]
+    expected = host.predict(texts, convert_to_tensor=True)
+    for options in [{}, *({"exact_tokens": int(count)} for count in exact_tokens)]:
+        ranker = CrossEncoder(name, trust_remote_code=True, config_kwargs=options)
+        scores = ranker.predict(texts, convert_to_tensor=True)
+        errors = (scores - expected).abs()
+        report = {"exact_tokens": ranker.config.exact_tokens, "pairs of 65 to 512 tokens": len(texts)}
+        report |= {"largest error": errors.max().item(), "mean error": errors.mean().item()}
+        print(json.dumps(report | {"pearson": torch.stack([scores, expected]).corrcoef()[0, 1].item()}))
+
+
+def long_pairs(path: str) -> list[tuple[str, str]]:
+    """Every tenth pair of a CSV file, with its second sentence in the middle of 4 to 32 others."""
+    with open(path, encoding="utf-8", newline="") as file:
+        rows = list(csv.reader(file))[1:]
+    generator, pairs = random.Random(0), []
+    for first, second, *_ in rows[::10]:
+        others = [row[1] for row in generator.sample(rows, generator.randint(4, 32))]
+        others.insert(len(others) // 2, second)
+        pairs.append((first, " ".join(others)))
+    return pairs
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from torch.nn.functional import normalize
 from transformers import AutoModel, AutoTokenizer
 
 from splat_hf import convert
+from splat_hf.conversion.teacher import without_exact_tokens
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("text", type=Path)
@@ -61,9 +62,12 @@ def correlation(model):
 
 def report(model, options):
     sizes = {name: getattr(model.config, name) for name in ("window", "sinks", "softmax_layers")}
-    row = options | sizes | {"cosine": cosines(model)}
-    if sizes["window"]:  # with no data, the memory's gate stays shut
-        row["plain window"] = cosines(convert(teacher, **sizes, num_anchors=1))
+    row = options | sizes | {"exact_tokens": model.config.exact_tokens, "cosine": cosines(model)}
+    if sizes["window"]:
+        with without_exact_tokens(model):
+            row["without exact tokens"] = cosines(model)
+        # With no data, the memory's gate stays shut.
+        row["plain window"] = cosines(convert(teacher, **sizes, num_anchors=1, exact_tokens=0))
     if args.pairs:
         row |= {"spearman": correlation(model), "teacher's spearman": correlation(teacher)}
     print(json.dumps(row), flush=True)

@@ -6,7 +6,7 @@ python benchmarks/hosts.py images CHECKPOINT TEACHER FOLDER    the pooled output
 python benchmarks/hosts.py answers CHECKPOINT TEACHER TEXT     the perplexity of the teacher's answers to 512 tokens
 
 With --speed it gives each model's median seconds for one such input instead. Further numbers are windows with which
-to load the checkpoint in place of its own, and each gets its control.
+to load the checkpoint in place of its own, and each gets its control. Models run without their exact tokens.
 """
 
 import functools
@@ -152,10 +152,13 @@ def main(task, checkpoint, name, path, *flags):
     models = {"teacher": teacher}
     longer = position_limit(config.backbone_config) if task == "passages" else None
     for window in [int(flag) for flag in flags if flag.isdigit()] or [config.window]:
-        models[f"converted, window {window}"] = load(checkpoint, window=window)
+        models[f"converted, window {window}"] = load(checkpoint, window=window, exact_tokens=None)
         if not speed:
             sizes = window, config.sinks, config.softmax_layers
-            models[f"plain window {window}"] = convert(teacher, *sizes, slots=config.slots, max_length=longer)
+            plain = convert(teacher, *sizes, slots=config.slots, max_length=longer)
+            plain.config.exact_tokens = None
+            plain.build_layers()
+            models[f"plain window {window}"] = plain
     measure = {"passages": passages, "speech": speech, "images": images, "answers": answers}[task]
     figures = {key: round(value, 4) for key, value in measure(models, name, path, speed).items()}
     print(json.dumps({"task": task, "teacher model": name, "figure": "seconds" if speed else "quality"} | figures))

@@ -111,6 +111,7 @@ def tiny_converted(family="llama", auto=AutoModelForCausalLM, host=None, **optio
     """Three layers, of which the middle one keeps softmax, with a window of 4 and 2 sinks, as if calibrated.
 
     A decoder's heads have unequal slots, 3 on average, and evict after every 4 tokens. Positions shift at 24.
+    An encoder is exact only within its window, unless `exact_tokens` is given.
     """
     options = {"window": 4, "sinks": 2, "softmax_layers": [1], "num_anchors": 8} | options
     host = host or tiny_host(family, auto)
@@ -118,7 +119,7 @@ def tiny_converted(family="llama", auto=AutoModelForCausalLM, host=None, **optio
     first = stacks_of(config)[0]
     slotted = first.causal and options["window"]
     model = convert(host, **{"slots": 3, "block_size": 4} | options if slotted else options)
-    model.config.update({"calibrated": True, "untrained": False})
+    model.config.update({"calibrated": True, "untrained": False, "exact_tokens": options.get("exact_tokens")})
     if slotted:
         shares = [[(layer + 3 * head) % 4 for head in range(first.key_heads)] for layer in first.layers]
         model.config.update({"slot_shares": shares, "teacher_length": 24})

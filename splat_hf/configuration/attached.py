@@ -30,7 +30,8 @@ class AttachedOptions:
         num_anchors: anchors in each KV head's codebook.
         slot_shares: for each layer and KV head, its weight in sharing out the slots. None: equal shares, no scorer.
         block_size: a decoder evicts only after every this many tokens. None: a power of two near an eighth of `slots`.
-        exact_tokens: a decoder evicts nothing before this many tokens. None: `sinks` + `slots` + `window`.
+        exact_tokens: a row of up to this many tokens gets the host's own attention: a decoder evicts nothing, and an
+            encoder reads no memory. None: `sinks` + `slots` + `window` in a decoder, and `window` in an encoder.
         teacher_length: the tokens that the teacher was made for. Rotary positions move back when they reach it.
         calibrated: whether the layers were fitted to the host. If not, their gates start shut.
         untrained: whether those gates were still shut when the model was made or last saved.
@@ -57,8 +58,8 @@ class AttachedOptions:
         for name, (least, most) in DECODER_LIMITS.items():
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name), least, most)
-        for name in self._given_block_options():
-            if not self.window:
+        for name in ("block_size", "exact_tokens"):
+            if getattr(self, name) is not None and not self.window:
                 raise ValueError(f"`{name}` has no effect with window=0. Remove it for pure splat, or give a window.")
         for name in ("sinks", "slots"):
             if getattr(self, name) and not self.window:
@@ -70,9 +71,6 @@ class AttachedOptions:
             raise ValueError(f"`softmax_layers` is {layers!r}. Use a list of layer indices.")
         self.softmax_layers = sorted(set(layers))
 
-    def _given_block_options(self) -> list[str]:
-        return [name for name in ("block_size", "exact_tokens") if getattr(self, name) is not None]
-
     def block(self) -> int:
         """`block_size`, or its default."""
         if self.block_size is not None:
@@ -81,8 +79,12 @@ class AttachedOptions:
         return min(nearest, MOST_BLOCK, (self.teacher_length or 2 * MOST_BLOCK) // 2)
 
     def exact(self) -> int:
-        """`exact_tokens`, or its default: what the budget holds when it is spread evenly."""
+        """A decoder's `exact_tokens`, or its default: what the budget holds when it is spread evenly."""
         return self.sinks + self.slots + self.window if self.exact_tokens is None else self.exact_tokens
+
+    def exact_in_encoder(self) -> int:
+        """The longest row that gets an encoder's full attention. A row that fits the window always does."""
+        return max(self.exact_tokens or 0, self.window)
 
     def shift_length(self, host: PreTrainedConfig) -> int:
         """The length at which positions move back by half. The window must lie within the half that is kept."""
@@ -101,9 +103,8 @@ class AttachedOptions:
             raise ValueError(f"`window` is {self.window}, but this model sees {reach} tokens. Use a smaller window.")
         if self.slots and not first.causal:  # only: encoder
             raise ValueError("`slots` has no effect on an encoder, which keeps no cache. Remove it.")
-        for name in self._given_block_options():
-            if not first.causal:
-                raise ValueError(f"`{name}` has no effect on an encoder, which keeps no cache. Remove it.")
+        if self.block_size is not None and not first.causal:
+            raise ValueError("`block_size` has no effect on an encoder, which keeps no cache. Remove it.")
         if self.block_size and self.teacher_length and self.block_size > self.teacher_length // 2:
             raise ValueError(
                 f"`block_size` is {self.block_size}, but this model's teacher takes {self.teacher_length} tokens. "

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 
 from ..configuration.attached import AttachedOptions
+from ..configuration.stacks import is_decoder
 from ..modeling.hosts.model import new_layer
 from ..ops.rotary import turn
 from .teacher import in_mode, splat_sites
@@ -42,9 +43,14 @@ def _with_same_boundaries(options: AttachedOptions) -> AttachedOptions:
 
 @contextmanager
 def control(model: Any, name: str, slots: int | None = None) -> Iterator[None]:
-    """Run the model as this variant, in the bytes that the converted model takes with `slots`."""
+    """Run the model as this variant, in the bytes that the converted model takes with `slots`.
+
+    An encoder runs without its exact tokens, within which every variant would be the teacher.
+    """
     options, host = model.config.attached_options(), model.config.backbone_config
     options.slots = options.slots if slots is None else slots
+    if not is_decoder(host):
+        options.exact_tokens = None
     if name != CONVERTED:
         options = _with_same_boundaries(options)
         # The splat memory shrinks to one anchor behind a shut gate, and a decoder gets its bytes as exact entries.
@@ -62,6 +68,8 @@ def control(model: Any, name: str, slots: int | None = None) -> Iterator[None]:
 
     def variant(module: Any) -> nn.Module:
         layer: Any = new_layer(module, options, counts[module.splat_site.layer])
+        if not module.splat_site.stack.causal:  # the boundaries that were kept are only its decoder's
+            layer.exact_tokens = layer.window
         if name == CONVERTED:
             layer.load_state_dict(module.splat.state_dict())
         elif name != WINDOW:

@@ -22,6 +22,7 @@ from .extension import check_extension
 TRAINED = ("splat", "lora", "full")
 DECODER_TOKENS, ENCODER_TOKENS = 49_152, 300_000
 DECODER_LENGTH, ENCODER_LENGTH, SEQ2SEQ_LENGTH = 2048, 256, 512
+EXACT_WINDOWS = 8  # up to this many windows of text, full attention is faster than a window and a memory
 LIMITS = {"tokens": (1, 2**32), "length": (2, 2**20), "max_length": (2, 2**17), "seed": (0, 2**31)}
 
 
@@ -94,6 +95,12 @@ class Recipe:
     def window_of(self, host: PreTrainedConfig) -> int:
         return usual_for(host).window if self.window is None else self.window
 
+    def exact_tokens_of(self, host: PreTrainedConfig) -> int | None:
+        """An encoder of text is its teacher up to several windows. None leaves the default of `AttachedOptions`."""
+        if self.exact_tokens is not None or is_decoder(host) or input_kind(host) != "text":
+            return self.exact_tokens
+        return EXACT_WINDOWS * self.window_of(host) or None
+
     def near_tokens(self, host: PreTrainedConfig) -> int:
         return self.window_of(host) + (self.sinks or 0)
 
@@ -125,7 +132,7 @@ class Recipe:
             kept = [] if measured else [layers[(2 * i + 1) * len(layers) // (2 * count)] for i in range(count)]
         anchors = usual_for(host).num_anchors if self.num_anchors is None else self.num_anchors
         sizes = {"window": self.window_of(host), "sinks": self.sinks, "slots": self.slots, "num_anchors": anchors}
-        sizes |= {"block_size": self.block_size, "exact_tokens": self.exact_tokens}
+        sizes |= {"block_size": self.block_size, "exact_tokens": self.exact_tokens_of(host)}
         given = {name: size for name, size in sizes.items() if size is not None}
         if (
             measured and len(stacks_of(host)) > 1 and not host.is_encoder_decoder

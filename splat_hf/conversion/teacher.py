@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..configuration.stacks import stack_config, stacks_of
+from ..modeling.attached.encoder import EncoderAttachedAttention
 from ..modeling.hosts.sites import attention_modules
 from ..modeling.public import SplatModel
 
@@ -41,13 +42,30 @@ def in_mode(model: nn.Module, mode_of: Callable[[Any], Any]) -> Iterator[None]:
 
 
 @contextmanager
+def without_exact_tokens(model: nn.Module) -> Iterator[None]:
+    """Let an encoder's splat layers read every row that is longer than their window."""
+    before = {layer: layer.exact_tokens for layer in model.modules() if isinstance(layer, EncoderAttachedAttention)}
+    try:
+        for layer in before:
+            layer.exact_tokens = layer.window
+        yield
+    finally:
+        for layer, exact_tokens in before.items():
+            layer.exact_tokens = exact_tokens
+
+
+@contextmanager
 def one_stack(model: nn.Module, causal: bool) -> Iterator[None]:
-    """Take the other stack's splat layers off, so that a step of the conversion sees a plain decoder or encoder."""
+    """Take the other stack's splat layers off, so that a step of the conversion sees a plain decoder or encoder.
+
+    An encoder also gives up its exact tokens, since a row that gets the host's attention teaches its layers nothing.
+    """
     off = {module: module.splat for module in attention_modules(model) if module.splat_site.stack.causal != causal}
     try:
         for module in off:
             module.splat = None
-        yield
+        with without_exact_tokens(model):
+            yield
     finally:
         for module, layer in off.items():
             module.splat = layer

@@ -13,6 +13,7 @@ from ...ops.layout import Layout, is_free_to_read
 from ...ops.precision import matmul_dtype, state_dtype
 from ...ops.rotary import turn
 from ...ops.window import sum_beyond, two_sided_band, window_attention
+from .exact import live_tokens, read_from_padding, read_short_rows
 from .layer import AttachedAttention, HostCall, Reads
 
 GROUP_TOKENS = 2048
@@ -20,6 +21,8 @@ GROUP_TOKENS = 2048
 
 class EncoderAttachedAttention(AttachedAttention):
     """Tokens less than `window` apart attend exactly. With no window the layer is pure splat.
+
+    A row of at most `exact_tokens` live tokens gets the host's own full attention instead.
 
     An extended host has `chunks`: the length that its teacher takes, and that of the chunks in which it reads more.
     """
@@ -29,33 +32,57 @@ class EncoderAttachedAttention(AttachedAttention):
     ) -> None:
         super().__init__(query_heads, key_heads, head_dim, options)
         self.chunks = chunks
+        self.exact_tokens = options.exact_in_encoder()
         self.reset_parameters()
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
         layout = call.layout
-        if call.teacher is not None and statically_known_true(layout.length <= self.window):
+        if call.teacher is not None and statically_known_true(layout.length <= self.exact_tokens):
             output = call.teacher()
             if torch.is_grad_enabled():  # DDP waits for every parameter's gradient, so each gets its zeros
                 output = output + torch.cat([x.flatten() for x in self.parameters()])[:0].sum()
-            return output if layout.live is None else output * layout.live[:, None, :, None]
-        if not is_free_to_read(query) or torch.is_grad_enabled() or (layout.live is None and len(query) == 1):
-            return self._mixed(query, key, value, call)
-        # A few rows at a time fit a CPU's cache, and need not read the padding that ends them all.
+            return output
+        read = self._by_groups if self._gains_by_groups(query, layout) else self._all_rows
+        output = read(query, key, value, call)
+        if call.padding_attends and layout.live is not None:
+            output = torch.where(layout.live[:, None, :, None], output, read_from_padding(query, key, value, call))
+        return output
+
+    def _all_rows(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
+        """Short and long rows are told apart by a mask, so that neither a device nor a graph has to be asked."""
+        mixed = self.mix(self.read(query, key, value, call), matmul_dtype(value))
+        output = call.layout.restore(mixed.to(value.dtype))
+        if not self._may_have_short_row(call.layout):
+            return output
+        exact, takes_exact = read_short_rows(query, key, value, call, self.exact_tokens)
+        return torch.where(takes_exact, exact.to(output.dtype), output)
+
+    def _may_have_short_row(self, layout: Layout) -> bool:
+        if not self.exact_tokens:
+            return False
+        if layout.live is None:
+            return not statically_known_true(layout.length > self.exact_tokens)
+        return not is_free_to_read(layout.live) or bool(layout.live.sum(dim=1).min() <= self.exact_tokens)
+
+    def _gains_by_groups(self, query: Tensor, layout: Layout) -> bool:
+        if not is_free_to_read(query) or torch.is_grad_enabled():
+            return False
+        return layout.length > self.exact_tokens and (layout.live is not None or len(query) > 1)
+
+    def _by_groups(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
+        """A few rows at a time fit a CPU's cache, and need not read the padding that ends them all."""
+        layout = call.layout
         output = torch.zeros_like(query, dtype=value.dtype)
         for rows, part in layout.once("row groups", lambda: list(_row_groups(layout, len(query)))):
             own = rows, slice(None), slice(part.length)
             angles = call.angles and tuple(x.expand(len(query), -1, -1)[rows, : part.length] for x in call.angles)
-            attend = self._near_alone if part.length <= self.window else self._mixed
-            output[own] = attend(query[own], key[own], value[own], call._replace(layout=part, angles=angles))  # type: ignore[arg-type]
+            inputs = query[own], key[own], value[own], call._replace(layout=part, angles=angles)  # type: ignore[arg-type]
+            if part.length <= self.exact_tokens:
+                exact, _ = read_short_rows(*inputs, self.exact_tokens)
+                output[own] = torch.where(live_tokens(part, key[own])[:, None, :, None], exact, 0)
+            else:
+                output[own] = self._all_rows(*inputs)
         return output
-
-    def _near_alone(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
-        layout = call.layout
-        query, key, value = (layout.compact(x) for x in (query, key, value))
-        return layout.restore(self._read_near(query, key, value, _live(layout, key), call)[0])
-
-    def _mixed(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall) -> Tensor:
-        return call.layout.restore(self.mix(self.read(query, key, value, call), matmul_dtype(value)).to(value.dtype))
 
     def read(self, query: Tensor, key: Tensor, value: Tensor, call: HostCall, known: Reads | None = None) -> Reads:
         """The exact read depends on no parameter, so it is taken from `known` reads of the same inputs, if any."""
@@ -98,7 +125,7 @@ class EncoderAttachedAttention(AttachedAttention):
 
 
 def _live(layout: Layout, key: Tensor) -> Tensor:
-    return key.new_ones(key.shape[0], layout.length, dtype=torch.bool) if layout.live is None else layout.compact_live
+    return live_tokens(layout, key) if layout.live is None else layout.compact_live
 
 
 def _row_groups(layout: Layout, batch: int) -> Iterator[tuple[slice, Layout]]:

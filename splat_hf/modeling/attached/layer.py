@@ -44,6 +44,7 @@ class HostCall(NamedTuple):
     angles: tuple[Tensor, Tensor] | None = None  # for an encoder, which gets unrotated vectors: [B or 1, T, R]
     bias: Tensor | None = None  # [Hq, 2·R + 1], added to a score: by key minus query position, clamped to ±R, plus R
     extra: Read | None = None  # one more read in each query's exact softmax, [B, Hq, T, ·]
+    padding_attends: bool = False  # whether an encoder's outputs at the padding are read, as CTC decoding does
 
 
 class Reads(NamedTuple):
