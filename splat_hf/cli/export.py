@@ -20,14 +20,19 @@ def main(argv: list[str]) -> None:
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
         raise ValueError(f'Exporting needs {", ".join(missing)}. In the clone, run: pip install ".[onnx]"')
 
+    from transformers import AutoModel
+
     from ..configuration.stacks import text_config
     from ..conversion.source import save_companions
     from ..evaluation.loading import load_config, load_model
     from ..export.onnx import check_empty, export_onnx, exported_class
+    from ..export.onnx_sentences import is_embedder
 
     check_empty(options.output)
     config = load_config(options.model)
-    model = load_model(exported_class(config), options.model, device="cpu", slots=options.slots)
+    auto = exported_class(config)
+    embedder = options.model if is_embedder(options.model) else None
+    model = load_model(AutoModel if embedder else auto, options.model, device="cpu", slots=options.slots)
     for name in ("torch.onnx", "onnxscript"):  # they remark on their own workings, and the result is checked anyway
         logging.getLogger(name).setLevel(logging.ERROR)
 
@@ -35,5 +40,5 @@ def main(argv: list[str]) -> None:
         save_companions(options.model, None, text_config(config), folder, max_length=None)
 
     with warnings.catch_warnings(action="ignore"):
-        error = export_onnx(model, options.output, add_files, partial(print, file=sys.stderr))
+        error = export_onnx(model, options.output, add_files, partial(print, file=sys.stderr), embedder)
     print(f"Saved to {options.output}. onnxruntime's output is within {error:.1e} of torch's, relative to its size.")

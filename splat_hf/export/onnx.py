@@ -17,6 +17,7 @@ from ..modeling.hosts.families import input_kind
 from .onnx_check import check
 from .onnx_graph import graph_of
 from .onnx_modules import OnePass, WithState
+from .onnx_sentences import Embedder
 
 GRAPH, WEIGHTS, STAGING = "model.onnx", "model.onnx.data", ".partial-onnx"
 TEXT_HEADS = ("CausalLM", "MaskedLM", "SequenceClassification", "TokenClassification", "QuestionAnswering")
@@ -49,21 +50,31 @@ def _refusal(config: Any, cause: str) -> ValueError:
     return ValueError(f"This {(config.backbone_config or config).model_type} model cannot be exported: {cause}")
 
 
-def export_onnx(model: Any, output: Path, add_files: Callable[[Path], None], say: Callable[[str], None]) -> float:
-    """Export an fp32 model on the CPU into a new or empty folder. Returns the difference that `check` found."""
+def export_onnx(
+    model: Any, output: Path, add_files: Callable[[Path], None], say: Callable[[str], None], embedder: str | None = None
+) -> float:
+    """Export an fp32 model on the CPU into a new or empty folder. Returns the difference that `check` found.
+
+    `embedder` names the sentence-transformers model whose trunk this is.
+    """
     if model._can_set_experts_implementation():  # the others choose their matmuls by the router's values
         model.set_experts_implementation("batched_mm")
     with _staged(output) as folder:
         add_files(folder)
+        embedding = None if embedder is None else Embedder(model, embedder)
         with _explained(model):
-            module = WithState(model) if model.can_generate() else OnePass(model, _image_size(model, folder))
+            module = embedding or _as_function(model, folder)
             graph = graph_of(module, say)
-        graph.metadata_props.update({name: json.dumps(x) for name, x in _metadata(model).items()})
+        graph.metadata_props.update({name: json.dumps(x) for name, x in _metadata(module).items()})
         ir.save(graph, folder / GRAPH, external_data=WEIGHTS)
         del graph  # it holds a copy of the weights
         say("Checking onnxruntime against torch")
         with _explained(model):
             return check(folder / GRAPH, module)
+
+
+def _as_function(model: Any, folder: Path) -> OnePass:
+    return WithState(model) if model.can_generate() else OnePass(model, _image_size(model, folder))
 
 
 def _image_size(model: Any, folder: Path) -> list[int] | None:
@@ -76,8 +87,11 @@ def _image_size(model: Any, folder: Path) -> list[int] | None:
     return list(processor(image, input_data_format="channels_last").pixel_values[0].shape[1:])
 
 
-def _metadata(model: Any) -> dict[str, Any]:
+def _metadata(module: OnePass) -> dict[str, Any]:
     """What a program without Transformers needs of the configs."""
+    if isinstance(module, Embedder):
+        return module.settings
+    model = module.model
     if not model.can_generate():
         return {"id2label": model.config.id2label} if "Classification" in type(model).__name__ else {}
     ends = model.generation_config.eos_token_id

@@ -40,6 +40,7 @@ def _long_length(module: OnePass) -> int:
     layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "sinks")]
     held = [layer.window + layer.sinks + slots for layer in layers for slots in getattr(layer, "slots", [0])]
     exact = [layer.budget.first_eviction + layer.budget.block for layer in layers if hasattr(layer, "budget")]
+    exact += [layer.exact_tokens for layer in layers if hasattr(layer, "exact_tokens")]
     length = max(min(held or [64]), min(int(median(held or [64])), ENOUGH), *exact) + BEYOND
     return min(length, position_limit(module.host) or length)
 

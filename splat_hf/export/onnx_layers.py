@@ -21,6 +21,7 @@ from ..modeling.attached.layer import HostCall
 from ..modeling.attached.state import ENTRIES, Segments
 from ..modeling.attached.tokens import Tokens
 from ..modeling.cache import tensors_of
+from ..modeling.hosts.families import position_limit
 from ..modeling.hosts.sites import attention_modules
 from ..ops.layout import Layout
 from .onnx_modules import Axes, Tensors
@@ -133,6 +134,12 @@ def _advance(
     return call.layout.restore(output), state
 
 
+def _is_always_exact(model: Any, layer: nn.Module) -> bool:
+    """Whether the model's positions end within an encoder layer's exact tokens, so that no input reads its memory."""
+    limit = position_limit(model.config.backbone_config)
+    return limit is not None and limit <= getattr(layer, "exact_tokens", 0)
+
+
 @contextmanager
 def layers_apart(model: nn.Module) -> Iterator[dict[str, SharedLayer]]:
     """While a model is traced, its splat layers leave one node each. Yields what to trace for each type of node."""
@@ -159,7 +166,8 @@ def layers_apart(model: nn.Module) -> Iterator[dict[str, SharedLayer]]:
     modules = [module for module in attention_modules(model) if module.splat is not None]
     try:
         for module in modules:
-            module.splat_site.mode = partial(leave_node, module.splat)
+            is_teacher = _is_always_exact(model, module.splat)
+            module.splat_site.mode = "teacher" if is_teacher else partial(leave_node, module.splat)
         yield shared
     finally:
         for module in modules:

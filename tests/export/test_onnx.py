@@ -49,7 +49,8 @@ def decoder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     host = tiny_host("bert", AutoModelForSequenceClassification, num_hidden_layers=2)
-    return exported(tmp_path_factory.mktemp("encoder"), tiny_converted(host=host, window=12, softmax_layers=[]))
+    model = tiny_converted(host=host, window=12, softmax_layers=[], exact_tokens=30)
+    return exported(tmp_path_factory.mktemp("encoder"), model)
 
 
 def test_a_decoder_gives_torchs_200_greedy_tokens_after_a_prompt_that_overflows_its_slots(decoder):
