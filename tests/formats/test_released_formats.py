@@ -39,6 +39,14 @@ def test_an_older_decoder_takes_the_default_block_and_is_saved_in_the_new_format
     assert AutoModelForCausalLM.from_pretrained(tmp_path).model.layers[0].self_attn.splat.budget == budget
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_encoder_is_exact_only_within_its_window_unless_it_is_asked(version):
+    folder = FOLDER / str(version) / "converted-encoder"
+    for options, exact_tokens in (({}, 2), ({"exact_tokens": 30}, 30)):
+        model = AutoModelForMaskedLM.from_pretrained(folder, **options)
+        assert model.bert.encoder.layer[0].attention.self.splat.exact_tokens == exact_tokens
+
+
 @pytest.mark.parametrize(("name", "options"), [("scaled-decoder", EVERY_STEP), ("scaled-encoder", {})])
 def test_format_1_keeps_its_outputs_under_a_scaled_rotary_and_after_saving_again(name, options, tmp_path):
     folder = FOLDER / "1" / name
