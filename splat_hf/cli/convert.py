@@ -64,7 +64,8 @@ def main(argv: list[str]) -> None:
         "--exact-tokens",
         type=int,
         metavar="N",
-        help="a decoder evicts nothing, and so is its teacher, up to N tokens (default: sinks + slots + window)",
+        help="an input of up to N tokens gets the teacher's own attention (default: sinks + slots + window; encoders "
+        "and encoder-decoders of text: 8 windows)",
     )
     add("--sinks", type=int, metavar="N", help="first tokens attended to exactly (default: 4)")
     add(

@@ -63,8 +63,8 @@ def convert(
             model's length, and at least 128.
         block_size: a decoder evicts only after every this many tokens. By default a power of two near an eighth of
             `slots`, from 16 to 1,024.
-        exact_tokens: a decoder evicts nothing, and so is its teacher, up to this many tokens. By default `sinks` +
-            `slots` + `window`.
+        exact_tokens: an input of up to this many tokens gets the teacher's own attention. By default `sinks` +
+            `slots` + `window` in a decoder, and 8 windows in an encoder or an encoder-decoder of text.
         max_length: the tokens to which a table of learned positions is extended.
         data: one or more files, folders or Hub data sets, of text, images or audio.
         output: a new or empty folder, for the checkpoint with its report and card. The same call resumes it.

@@ -51,6 +51,7 @@ class Report:
         """`rows` maps each variant to its figures, and `budgets` holds those of smaller caches.
 
         `slots` maps each splat layer to its heads' slots, and `shares` to its splat read's mean weight.
+        `exact_tokens` are an encoder's, which the rows are measured without.
         """
         config, budgets, shares = model.config, [], {}
         names = [
@@ -80,7 +81,8 @@ class Report:
                 run_trunk(model, self.sample)
         slots_of = {index: splat_sites(model)[index].splat.slots for index in config.cached_layers if config.slots}
         layers = {"softmax_layers": config.softmax_layers, "slots": slots_of, "shares": shares}
-        return {"rows": self.rows, "budgets": budgets} | layers
+        exact_tokens = None if is_decoder(config.backbone_config) else config.exact_tokens
+        return {"rows": self.rows, "budgets": budgets, "exact_tokens": exact_tokens} | layers
 
     def _measure(self, model: Any, limit: int | None = None) -> dict[str, Any]:
         """A teacher reads more than `limit` tokens in chunks."""

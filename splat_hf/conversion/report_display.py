@@ -36,6 +36,11 @@ def layer_summary(report: dict[str, Any]) -> str:
     if report["slots"]:
         slots = "; ".join(f"{index}: {' '.join(map(str, heads))}" for index, heads in report["slots"].items())
         lines.append(f"Slots of each layer's KV heads: {slots}.")
+    if exact_tokens := report.get("exact_tokens"):
+        lines.append(
+            f"An input of up to {exact_tokens:,} tokens gets the host's own attention. That is turned off for these "
+            "figures, which measure the splat layers that longer inputs use."
+        )
     shares = ", ".join(f"{index}: {share:.0%}" for index, share in report["shares"].items())
     return "\n\n".join([*lines, f"Share of each layer's output that its splat branch carries: {shares}."])
 

@@ -153,6 +153,10 @@ def _limits(config: Any) -> list[str]:
             lines.append("The splat layers were fine-tuned, but never calibrated. `splat-hf convert` calibrates them.")
         if limit := position_limit(config.backbone_config):
             lines.append(f"The table of learned positions limits an input to {limit:,} tokens.")
+            if config.splat_kind.startswith("converted encoder") and limit <= (config.exact_tokens or 0):
+                lines.append(
+                    "Every such input gets full attention, unless the model is loaded with fewer `exact_tokens`."
+                )
     if full:
         lines.append(
             f"These layers, counted from 0, keep full attention: {', '.join(map(str, full))}. Their cost grows with "

@@ -96,7 +96,7 @@ def test_training_brings_the_model_closer_to_its_teacher(files, family, train):
     weights = model.state_dict()
     assert {name for name in weights if ".splat." not in name} == host.state_dict().keys()
     unchanged = all(torch.equal(weights[name], value) for name, value in host.state_dict().items())
-    assert unchanged == (family != "bert" and train in (None, "splat"))
+    assert unchanged == (train in (None, "splat"))
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 

@@ -23,7 +23,7 @@ PAIRS = [("Sky?", "Blue"), ("Sea?", "It is deep"), ("Who keeps the lighthouse?",
 def test_a_cross_encoder_keeps_its_activation_and_its_scores_within_the_window(tmp_path, setting):
     cross_encoder = pytest.importorskip("sentence_transformers").CrossEncoder
     teacher = tiny_host("bert", AutoModelForSequenceClassification, num_labels=1, **setting)
-    for name, model in {"teacher": teacher, "converted": convert(teacher, window=16, softmax_layers=[])}.items():
+    for name, model in {"teacher": teacher, "converted": convert(teacher, window=16, exact_tokens=0)}.items():
         model.save_pretrained(tmp_path / name)
         tiny_tokenizer().save_pretrained(tmp_path / name)
     cross_encoder(str(tmp_path / "converted")).save_pretrained(str(tmp_path / "again"), create_model_card=False)

@@ -92,6 +92,7 @@ def regular_call(
     elif site.stack.causal and layout.length > 1 and not mask.arguments.get("allow_is_causal_skip", True):
         extra = _read_ahead(query, key, value, mask, softmax)
     call = HostCall(layout, softmax, cache=given.get("splat_cache"), bias=given.get("position_bias"), extra=extra)
+    call = call._replace(padding_attends=site.stack.reads == "audio")
     if site.embedding is None or not site.stack.causal:
         return query, key, call
     # The layer takes one position's rotation off a token. So a token that has it on all axes is left with none.

@@ -146,6 +146,10 @@ def test_a_size_beyond_its_limit_is_refused_also_in_a_saved_config(name):
 def test_a_decoders_sizes_are_refused_where_they_do_nothing(name):
     with pytest.raises(ValueError, match=f"`{name}` has no effect with window=0"):
         convert(tiny_host(), window=0, **{name: 8})
+
+
+@pytest.mark.parametrize("name", ["slots", "block_size"])
+def test_the_sizes_of_a_cache_are_refused_for_an_encoder(name):
     with pytest.raises(ValueError, match=f"`{name}` has no effect on an encoder"):
         convert(tiny_host("bert", AutoModel), **{name: 8})
 
