@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-NATIVE_LAYER = re.compile(r"(^|\.)layers\.\d+\.")
+NATIVE_RANDOM = re.compile(r"(^|\.)layers\.\d+\..*\.(weight|anchors)$")  # a decay or a shift has a fixed first value
 # The option that decides whether a splat layer has a weight, or what shape it has. The first match counts.
 OPTION_OF_WEIGHT = {"gate_": "window", "opening": "calibrated", "scorer": "slot_shares", "anchors": "num_anchors"}
 
@@ -18,7 +18,7 @@ def check_loaded_layers(model: Any, lacking: Collection[str], unused: Collection
 
 
 def _check_native(lacking: Collection[str]) -> None:
-    if name := min(filter(NATIVE_LAYER.search, lacking), default=None):
+    if name := min(filter(NATIVE_RANDOM.search, lacking), default=None):
         raise ValueError(
             f"This checkpoint has no weight that fits {name}, so that layer would be random. Load it with the "
             "`layer_types` and the sizes that it was saved with."

@@ -99,7 +99,8 @@ def _switch_length(config: Any) -> int:
 
 def _is_shared(name: str, value: Any) -> bool:
     """Whether an argument is for every piece. Any other that holds data is an image, a sound or their sizes."""
-    return name == "attention_mask" or not isinstance(value, Tensor | dict | list | tuple)
+    holds_data = value.ndim > 0 if isinstance(value, Tensor) else isinstance(value, dict | list | tuple)
+    return name == "attention_mask" or not holds_data
 
 
 def has_media(given: dict[str, Any]) -> bool:

@@ -11,6 +11,7 @@ demand, with the same name and these bases:
 
 import functools
 import inspect
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, ClassVar
 
@@ -117,6 +118,16 @@ def _blank(public: type[SplatPreTrainedModel], config: SplatConfig) -> SplatPreT
     return public.__new__(public, config)
 
 
+def _method_of(host: type, name: str) -> Callable[..., Any]:
+    """It is looked up at each call, as an inherited method is: other libraries patch a host's class."""
+
+    @functools.wraps(getattr(host, name))
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return getattr(host, name)(*args, **kwargs)
+
+    return method
+
+
 @functools.cache
 def _combine(public: Any, mixins: tuple[type, ...], host: Any) -> type:
     members: dict[str, Any] = {"__module__": public.__module__, "__doc__": public.__doc__, "config_class": SplatConfig}
@@ -125,8 +136,8 @@ def _combine(public: Any, mixins: tuple[type, ...], host: Any) -> type:
     if mixins and public is SplatModel:  # only: converted encoder
         members["forward"] = checking_length(host.forward)
     if issubclass(public, SplatGenerationMixin) and "logits_to_keep" in inspect.signature(host.forward).parameters:
-        members["forward"] = reading_in_pieces(host.forward)
-        members["prepare_inputs_for_generation"] = keeping_the_cache(host.prepare_inputs_for_generation)
+        members["forward"] = reading_in_pieces(_method_of(host, "forward"))
+        members["prepare_inputs_for_generation"] = keeping_the_cache(_method_of(host, "prepare_inputs_for_generation"))
     return type(public.__name__, (public, *mixins, host), members | {"host_class": host})
 
 

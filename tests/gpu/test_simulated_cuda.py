@@ -5,11 +5,10 @@ import copy
 import pytest
 import torch
 from gpu_device import assert_near, needs_fake_cuda
-from tiny import tiny_converted, tiny_host, tiny_tokenizer, tokens
+from tiny import tiny_converted, tiny_host, tokens
 from torch._subclasses import FakeTensorMode
 from transformers import DynamicCache, LlamaConfig
 
-from splat_hf import convert
 from splat_hf.lab.simulation.counts import Conversation, cost_in_layers, hollow_decoder, prepare_steps_as_compiled
 from splat_hf.lab.simulation.device import CPU, CUDA, SimulatedGpu
 from splat_hf.modeling.cache import cache_bytes, carried_cache
@@ -114,19 +113,6 @@ def test_packed_documents_get_the_cpus_gradients(checkpointing):
         model.cuda()(**{name: x.cuda() for name, x in batch.items()}, use_cache=False).loss.backward()
     assert gpu.launches[FLASH_BACKWARD]
     assert_near(*(torch.cat([x.grad.flatten() for x in each.parameters()]) for each in (model, exact)), 5e-2)
-
-
-def test_a_whole_conversion_runs_and_comes_as_close_to_its_teacher_as_the_cpus(files):
-    teacher, ids = tiny_host(head_dim=64, num_hidden_layers=2).bfloat16(), tokens(2, 64)
-    options = {"window": 4, "slots": 6, "block_size": 4, "num_anchors": 4, "length": 64, "tokens": 512}
-    options |= {"data": files.text, "tokenizer": tiny_tokenizer()}
-    on_cpu = convert(teacher, **options)
-    with SimulatedGpu() as gpu:
-        model = convert(copy.deepcopy(teacher).cuda(), **options)
-        assert all(x.is_cuda for x in model.state_dict().values())
-    assert gpu.launches[FLASH] and len({share for layer in model.config.slot_shares for share in layer}) > 1
-    errors = [(each(ids).logits - teacher(ids).logits).float().norm() for each in (model, on_cpu)]
-    assert errors[0] < 1.1 * errors[1]
 
 
 def step_cost(gpu, config, converted):

@@ -73,15 +73,16 @@ def test_no_call_is_much_longer_than_a_piece(kind, route, monkeypatch):
     assert 16 <= max(lengths) < 20
 
 
-@pytest.mark.parametrize("route", ["second turn", "static cache", "prompt lookup"])
-def test_memory_stays_within_twice_a_first_turns(route, monkeypatch):
-    model, peaks = tiny_converted(softmax_layers=[], block_size=12), []
+def test_memory_stays_within_twice_a_first_turns(monkeypatch):
+    model, peaks = tiny_converted(host=tiny_host(num_hidden_layers=1), softmax_layers=[], block_size=12), []
+    model.config.teacher_length = 1024
+    model.build_layers()
     monkeypatch.setattr(pieces, "CPU_PIECE", 240)
-    for each in ("first turn", route):
+    for route in ("first turn", "second turn", "static cache", "prompt lookup"):
         with Meter() as meter:
-            ROUTES[each](model, tokens(1, 10).repeat(1, 200))
+            ROUTES[route](model, tokens(1, 10).repeat(1, 200))
         peaks.append(meter.peak_bytes)
-    assert peaks[1] < 2 * peaks[0]
+    assert max(peaks) < 2 * peaks[0]
 
 
 def test_prompt_tuning_reads_all_of_a_long_prompt(monkeypatch):

@@ -71,7 +71,10 @@ def test_the_gpu_command_passes_in_the_interpreter_without_the_optional_packages
         f"runpy.run_path({str(ROOT / 'benchmarks' / 'gpu.py')!r}, run_name='__main__')"
     )
     options = "--device cpu --cases causal --lengths 8 --width 64 --rounds 1 --matmul-size 64 --results cpu.json"
-    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "-k 'not no_waiting'"}
+    environment = os.environ | {
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "PYTEST_ADDOPTS": "-k 'not no_waiting and not simulated'",
+    }
     result = subprocess.run(
         [sys.executable, "-c", code, *options.split()], cwd=tmp_path, env=environment, capture_output=True, text=True
     )

@@ -15,6 +15,7 @@ from ..attached.layer import HostCall
 from ..cache import SplatCacheLayer, state_layer
 from .irregular import bias_block, mask_of_all, regular_call
 from .mask import NOT_2D, LazyMask, document_positions
+from .scaling import SCALED
 from .sites import runs_splat
 
 # The registries are global, and a process may hold checkpoints that carry different versions of this code.
@@ -43,7 +44,7 @@ def divert(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(value, Cache):
             args = (*args[:place], None, *args[place + 1 :])
             kwargs["splat_cache"] = state_layer(value, module.splat_site.layer)
-    if module.training and module.splat_site.scaling is not None:
+    if (module.training or SCALED in kwargs) and module.splat_site.scaling is not None:
         kwargs["splat_cache"] = module.splat_site.scaling.cache_for(module, kwargs)
     if module.splat_site.stack.path:  # only: irregular
         return args, kwargs

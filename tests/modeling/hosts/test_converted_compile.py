@@ -128,7 +128,7 @@ def test_a_static_cache_is_allocated_outside_any_compiled_call():
 @torch.no_grad()
 def test_a_compiled_step_that_is_taken_back_leaves_the_state_where_the_graph_expects_it(options):
     """On CUDA, `generate` learns a step late that it should have stopped. It records, and crops that step."""
-    model, graphs = tiny_converted(host=tiny_host(num_hidden_layers=2), **options), []
+    model, graphs = tiny_converted(host=tiny_host(num_hidden_layers=1), softmax_layers=[], **options), []
     call, ids = model.get_compiled_call(CompileConfig(**counting(graphs))), tokens(1, 16)
     held = StaticCache(model.config, max_cache_len=16)
     cache = dict.fromkeys(carried_cache(model(ids[:, :1])), held)
