@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .cache import carried_cache, first_splat_layer
 
-CPU_PIECE, DEVICE_PIECE = 1536, 16384  # tokens
+CPU_PIECE, DEVICE_PIECE = 1024, 16384  # tokens
 # The arguments that have an entry for each new token, and the axis on which they have it.
 TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "token_type_ids": -1, "mm_token_type_ids": -1}
 WHOLE_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
