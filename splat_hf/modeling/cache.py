@@ -291,6 +291,11 @@ def _extend_stock_cache() -> None:
 _extend_stock_cache()
 
 
+def cache_among(*values: Any) -> Cache | None:
+    """Found by type, since its name and its place differ between hosts and between Transformers versions."""
+    return next((value for value in values if isinstance(value, Cache)), None)
+
+
 def carried_cache(output: Mapping[str, Any]) -> dict[str, Cache]:
     """A model output's cache as a keyword argument of the next call. Its name differs between Transformers versions."""
     return {name: value for name, value in output.items() if isinstance(value, Cache)}

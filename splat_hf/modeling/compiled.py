@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cache import SplatCacheLayer, carried_cache, state_layer
+from .cache import SplatCacheLayer, cache_among, state_layer
 from .hosts.sites import attention_modules
 from .hosts.turn_hooks import earlier_of
 from .turns import check_turn, current_marks, note_turn
@@ -79,7 +79,7 @@ class CompiledStep:
         self.prefix = "decoder_" if self.model.config.is_encoder_decoder else ""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        cache = next(iter(carried_cache(kwargs).values()), None)
+        cache = cache_among(*kwargs.values())
         layers = [] if cache is None else [state_layer(cache, module.splat_site.layer) for module in self.modules]
         inputs = (kwargs.get(self.prefix + name) for name in ("input_ids", "attention_mask", "position_ids"))
         tokens, mask, positions = inputs

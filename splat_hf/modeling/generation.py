@@ -6,9 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, CompileConfig, StoppingCriteriaList
+from transformers import CompileConfig, StoppingCriteriaList
 
-from .cache import DRAFT_TOKENS, SplatCacheLayer, carried_cache, empty_cache, first_splat_layer, state_layer
+from .cache import (
+    DRAFT_TOKENS,
+    SplatCacheLayer,
+    cache_among,
+    carried_cache,
+    empty_cache,
+    first_splat_layer,
+    state_layer,
+)
 from .compiled import CompiledStep
 from .matmul import wide_matmuls
 from .turns import (
@@ -36,14 +44,10 @@ class Progress(StoppingCriteriaList):
         return stops
 
 
-def _cache_in(arguments: dict[str, Any]) -> Cache | None:
-    return next(iter(carried_cache(arguments).values()), None)
-
-
 class SplatGenerationMixin:
     def _splat_layers(self: Any, arguments: dict[str, Any]) -> list[SplatCacheLayer]:
         """Those of the cache among these arguments, which are put in place if they are not yet."""
-        cache = _cache_in(arguments)
+        cache = cache_among(*arguments.values())
         return [] if cache is None else [state_layer(cache, index) for index in self.config.cached_layers]
 
     def _prepare_cache_for_generation(
@@ -67,9 +71,9 @@ class SplatGenerationMixin:
     def _prepare_position_ids_for_generation(self: Any, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> Any:
         if not hasattr(self.base_model, "rope_deltas"):
             return super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs)  # type: ignore[misc]
-        restore_rope_deltas(self.base_model, _cache_in(model_kwargs))
+        restore_rope_deltas(self.base_model, cache_among(*model_kwargs.values()))
         positions = super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs)  # type: ignore[misc]
-        keep_rope_deltas(self.base_model, _cache_in(model_kwargs))
+        keep_rope_deltas(self.base_model, cache_among(*model_kwargs.values()))
         return positions
 
     def compile_decoding(self: Any, **options: Any) -> None:
@@ -94,16 +98,16 @@ class SplatGenerationMixin:
             if self.config.is_encoder_decoder or inputs.get("input_ids") is None:
                 return compiled(**inputs)
             tokens, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
-            check_turn(self.base_model, _cache_in(inputs), mask, tokens)
+            check_turn(self.base_model, cache_among(*inputs.values()), mask, tokens)
             output = compiled(**inputs)
-            note_turn(self.base_model, _cache_in(inputs), tokens, mask, positions)
+            note_turn(self.base_model, cache_among(*inputs.values()), tokens, mask, positions)
             return output
 
         return call
 
     def _prefill(self: Any, input_ids: Tensor, generation_config: Any, model_kwargs: Any, *args: Any, **kw: Any) -> Any:
         """A mask that has changed for cached tokens is met by reading the whole sequence again, if that is given."""
-        cache, mask = _cache_in(model_kwargs), model_kwargs.get("attention_mask")
+        cache, mask = cache_among(*model_kwargs.values()), model_kwargs.get("attention_mask")
         marks = None if self.config.is_encoder_decoder else current_marks(cache)
         length = input_ids.shape[1]
         is_whole = marks is not None and length > marks.seen and (mask is None or mask.shape[1] == length)
@@ -123,7 +127,7 @@ class SplatGenerationMixin:
         **given: Any,
     ) -> Any:
         progress = Progress(stopping_criteria)
-        cache = _cache_in(given)
+        cache = cache_among(*given.values())
         layer = first_splat_layer(cache)
         outlives_call = generation_config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
         pads_rows = len(input_ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in progress)
@@ -140,7 +144,7 @@ class SplatGenerationMixin:
     def _update_model_kwargs_for_generation(self: Any, outputs: Any, model_kwargs: Any, *args: Any, **kw: Any) -> Any:
         """The pads that follow a finished row are masked, so that a later turn goes on from its last real token."""
         given = super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kw)  # type: ignore[misc]
-        layer = first_splat_layer(_cache_in(given))
+        layer = first_splat_layer(cache_among(*given.values()))
         if layer is None or layer.generation is None:
             return given
         layer.generation.has_begun = True

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cache import carried_cache, first_splat_layer
+from .cache import cache_among, carried_cache, first_splat_layer
 
 CPU_PIECE, DEVICE_PIECE = 1024, 16384  # tokens
 # The arguments that have an entry for each new token, and the axis on which they have it.
@@ -63,7 +63,7 @@ def _are_known_ids(model: Any, ids: Tensor | None, first: int) -> bool:
 def _may_split(model: Any, given: dict[str, Any], length: int) -> bool:
     """Whether pieces give what was asked for. A call that will be refused stays whole, and so changes nothing."""
     wanted, mask = given.get("logits_to_keep"), given.get("attention_mask")
-    cache = next(iter(carried_cache(given).values()), None)
+    cache = cache_among(*given.values())
     if torch.is_grad_enabled() or type(wanted) is not int or not wanted or given.get("labels") is not None:
         return False
     if any(given.get(name, getattr(model.config, name, False)) for name in WHOLE_OUTPUTS):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from ..cache import cache_among
 from ..marks import Marks
 from ..pieces import has_media
 from ..turns import (
@@ -26,13 +27,9 @@ def tokens_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     return next((x for x in (kwargs.get("inputs_embeds"), *args[:1], kwargs.get("input_ids")) if x is not None), None)
 
 
-def _cache_among(*values: Any) -> Cache | None:
-    return next((value for value in values if isinstance(value, Cache)), None)
-
-
 def _cache_after(kwargs: dict[str, Any], output: Any) -> Cache | None:
     """The cache that a call was given, or else the one that it made."""
-    return _cache_among(*kwargs.values(), *(output.values() if isinstance(output, dict) else output))
+    return cache_among(*kwargs.values(), *(output.values() if isinstance(output, dict) else output))
 
 
 def _mask_in(kwargs: dict[str, Any]) -> Tensor | None:
@@ -43,7 +40,7 @@ def _mask_in(kwargs: dict[str, Any]) -> Tensor | None:
 
 
 def before_turn(trunk: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    tokens, cache = tokens_of(args, kwargs), _cache_among(*args, *kwargs.values())
+    tokens, cache = tokens_of(args, kwargs), cache_among(*args, *kwargs.values())
     if tokens is None or cache is None or torch.compiler.is_compiling():
         return None
     mask = _mask_in(kwargs)
@@ -94,7 +91,7 @@ def carry_rope_deltas(holder: nn.Module) -> None:
 
 def _restore_deltas(holder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """`generate` has worked out a new conversation's own already, and then gives the positions."""
-    cache = _cache_among(*kwargs.values())
+    cache = cache_among(*kwargs.values())
     if not torch.compiler.is_compiling() and (kwargs.get("position_ids") is None or current_marks(cache)):
         restore_rope_deltas(holder, cache)
 
